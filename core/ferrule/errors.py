@@ -1,0 +1,25 @@
+"""The errors that a user can cause. Each message says what is wrong, where, and what to do."""
+
+
+class FerruleError(Exception):
+    """The base of every error that a user can cause."""
+
+
+class ModelError(FerruleError):
+    """A model cannot be found, fetched, read or understood."""
+
+
+class InputError(FerruleError, ValueError):
+    """A prompt, a message, an option or an array is not acceptable."""
+
+
+class ContextError(InputError):
+    """A prompt does not fit the context."""
+
+
+class GraphError(FerruleError, ValueError):
+    """A graph breaks a rule of the IR."""
+
+
+class BackendError(FerruleError):
+    """A backend or device is missing, unusable, or unable to do what was asked."""

@@ -1,0 +1,90 @@
+"""Element types: the plain ones and GGUF's block formats, in one table."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class DType:
+    """How the values along a tensor's last axis are stored.
+
+    A block of `block` values takes `block_bytes`. In a block format a value is
+    `scale * (code - zero) + minimum`, or `scale * codebook[code]`, where a code has `bits` bits
+    and `group` values share a scale. A block of several groups stores their scales as small
+    integers, which multiply one half-precision scale.
+    """
+
+    name: str
+    gguf_id: int
+    block: int
+    block_bytes: int
+    bits: int
+    group: int = 1
+    zero: int = 0
+    has_minimum: bool = False
+    codebook: tuple[int, ...] = ()
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @property
+    def quantized(self) -> bool:
+        return self.block > 1
+
+    def nbytes(self, shape: Sequence[int]) -> int:
+        return math.prod(shape) // self.block * self.block_bytes
+
+    def decode(self, data: Array, shape: Sequence[int]) -> Array:
+        """The values that the bytes `data` hold: int32 for I32, and float32 for all else."""
+        if self in _NUMPY:
+            stored = data.reshape(-1).view(_NUMPY[self]).reshape(shape)
+            return stored.astype(np.float32) if self is F16 else stored
+        import gguf  # Slow to import, and not needed to run a quantized file.
+
+        blocks = data.reshape(-1, self.block_bytes)
+        values = gguf.dequantize(blocks, gguf.GGMLQuantizationType(self.gguf_id))
+        return values.reshape(shape)
+
+    def encode(self, values: Array) -> Array:
+        """`values` as flat bytes. Only the types in `WRITABLE` are sure to have an encoder."""
+        if self in _NUMPY:
+            return np.ascontiguousarray(values, _NUMPY[self]).reshape(-1).view(np.uint8)
+        import gguf
+
+        blocks = np.ascontiguousarray(values, np.float32).reshape(-1, values.shape[-1])
+        return gguf.quantize(blocks, gguf.GGMLQuantizationType(self.gguf_id)).reshape(-1)
+
+
+_NON_LINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+
+I32 = DType("i32", 26, 1, 4, bits=32)
+F32 = DType("f32", 0, 1, 4, bits=32)
+F16 = DType("f16", 1, 1, 2, bits=16)
+BF16 = DType("bf16", 30, 1, 2, bits=16)
+Q8_0 = DType("q8_0", 8, 32, 34, bits=8, group=32, zero=128)
+Q4_0 = DType("q4_0", 2, 32, 18, bits=4, group=32, zero=8)
+Q4_1 = DType("q4_1", 3, 32, 20, bits=4, group=32, has_minimum=True)
+Q5_0 = DType("q5_0", 6, 32, 22, bits=5, group=32, zero=16)
+Q5_1 = DType("q5_1", 7, 32, 24, bits=5, group=32, has_minimum=True)
+Q4_K = DType("q4_k", 12, 256, 144, bits=4, group=32, has_minimum=True)
+Q5_K = DType("q5_k", 13, 256, 176, bits=5, group=32, has_minimum=True)
+Q6_K = DType("q6_k", 14, 256, 210, bits=6, group=16, zero=32)
+IQ4_NL = DType("iq4_nl", 20, 32, 18, bits=4, group=32, codebook=_NON_LINEAR)
+
+WEIGHT_TYPES = (F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K, IQ4_NL)
+WRITABLE = (F32, F16, Q8_0)
+"""The types that an op can store values in, and so the types that a cache can have."""
+
+BY_NAME = {dtype.name: dtype for dtype in (I32, *WEIGHT_TYPES)}
+BY_GGUF_ID = {dtype.gguf_id: dtype for dtype in BY_NAME.values()}
+
+_NUMPY: dict[DType, type[np.generic]] = {I32: np.int32, F32: np.float32, F16: np.float16}
