@@ -1,0 +1,60 @@
+"""A model's metadata and tensors in GGUF's terms, whatever they were read from."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ferrule.ir.weight import Weight
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """The files stay mapped for as long as any of the tensors is referred to."""
+
+    path: Path
+    """The GGUF file, its first shard, or the folder of safetensors."""
+    metadata: Mapping[str, Any] = field(repr=False)
+    tensors: Mapping[str, Weight] = field(repr=False)
+
+    @property
+    def file_type(self) -> str:
+        """The quantization's usual name, such as "Q4_K - Medium"."""
+        stated = self.metadata.get("general.file_type")
+        if isinstance(stated, int) and stated in _FILE_TYPES:
+            return _FILE_TYPES[stated]
+        # Norms and biases are F32 in every file, so only matrices have a vote.
+        matrices = [weight for weight in self.tensors.values() if len(weight.shape) > 1]
+        votes = Counter(weight.dtype.name.upper() for weight in matrices or self.tensors.values())
+        if not votes:
+            return "unknown"
+        commonest = votes.most_common(1)[0][0]
+        return f"(guessed) {_GUESSES.get(commonest, commonest)}"
+
+
+_GUESSES = {"F32": "all F32", "Q4_K": "Q4_K - Medium", "Q5_K": "Q5_K - Medium"}
+
+_FILE_TYPES = {
+    0: "all F32",
+    1: "F16",
+    2: "Q4_0",
+    3: "Q4_1",
+    7: "Q8_0",
+    8: "Q5_0",
+    9: "Q5_1",
+    10: "Q2_K - Medium",
+    11: "Q3_K - Small",
+    12: "Q3_K - Medium",
+    13: "Q3_K - Large",
+    14: "Q4_K - Small",
+    15: "Q4_K - Medium",
+    16: "Q5_K - Small",
+    17: "Q5_K - Medium",
+    18: "Q6_K",
+    25: "IQ4_NL",
+    30: "IQ4_XS",
+    32: "BF16",
+}

@@ -1,0 +1,43 @@
+"""Maps a weight file into memory, and recognises what a failed download leaves in its place."""
+
+from __future__ import annotations
+
+import mmap
+import stat
+from pathlib import Path
+
+from ferrule.errors import ModelError
+
+FETCH_AGAIN = "The download was probably interrupted; fetch it again."
+
+
+def map_file(path: Path) -> mmap.mmap:
+    """A read-only mapping, which lets go of the file when its last reference goes."""
+    try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):  # Opening a pipe would wait for a writer.
+            raise ModelError(f"{path} is not a regular file, so it cannot be mapped.")
+        if status.st_size == 0:
+            raise ModelError(f"{path} is empty. {FETCH_AGAIN}")
+        with path.open("rb") as file:
+            _refuse_placeholder(path, file.read(64))
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    except OSError as error:
+        raise unreadable(path, error) from error
+
+
+def unreadable(path: Path, error: OSError) -> ModelError:
+    return ModelError(f"Cannot read {path}: {(error.strerror or str(error)).lower()}.")
+
+
+def _refuse_placeholder(path: Path, start: bytes) -> None:
+    if start.startswith(b"version https://git-lfs"):
+        raise ModelError(
+            f"{path} is a Git LFS pointer, not a GGUF or safetensors file. "
+            "Run `git lfs pull` in its repository to fetch the weights."
+        )
+    if start.lstrip().lower().startswith((b"<!doctype", b"<html")):
+        raise ModelError(
+            f"{path} is an HTML page, not a GGUF or safetensors file. "
+            "Download the file itself, not the page that shows it."
+        )
