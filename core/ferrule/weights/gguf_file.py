@@ -16,14 +16,14 @@ from ferrule.ir.dtypes import BY_GGUF_ID, WEIGHT_TYPES
 from ferrule.ir.weight import Weight
 from ferrule.weights.checkpoint import Checkpoint
 from ferrule.weights.gguf_header import TensorEntry, parse_header
-from ferrule.weights.mapping import FETCH_AGAIN, map_file
+from ferrule.weights.mapping import FETCH_AGAIN, expand_path, map_file
 
 _SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.I)
 
 
 def read_metadata(path: str | os.PathLike[str]) -> Mapping[str, Any]:
     """The metadata of one GGUF file, even if its tensors are absent or of unsupported types."""
-    file = Path(os.path.expanduser(path))  # noqa: PTH111 (Path's own raises on an unknown user.)
+    file = expand_path(path)
     with map_file(file) as data:
         return MappingProxyType(parse_header(data, file).metadata)
 

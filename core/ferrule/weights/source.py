@@ -1,19 +1,86 @@
-"""Works out what a source names, and opens it."""
+"""Works out what a source names, and opens it.
+
+Modules for the hub and for safetensors are imported on demand, so that a local GGUF, the source
+that is quickest to open, does not wait for their dependencies.
+"""
 
 from __future__ import annotations
 
 import os
+import re
 from pathlib import Path
 
-from ferrule.errors import InputError
+from ferrule.errors import InputError, ModelError
 from ferrule.weights.checkpoint import Checkpoint
 from ferrule.weights.gguf_file import open_gguf
+from ferrule.weights.mapping import expand_path, unreadable
+
+_HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]{0,95}/\w[\w.-]{0,95})(?::(?P<tag>[\w.-]+))?", re.ASCII)
+_FILE_SUFFIXES = (".gguf", ".safetensors", ".bin", ".json")
 
 
 def open_checkpoint(
     source: str | os.PathLike[str], *, quantize: str | None = None, progress: bool = False
 ) -> Checkpoint:
-    """Opens a GGUF file."""
-    if quantize is not None:
-        raise InputError(f"quantize applies only to safetensors, and {source} is a GGUF file.")
-    return open_gguf(Path(source).expanduser())
+    """Opens a GGUF file or shard, a folder of safetensors, or `owner/repo[:tag]` on the hub.
+
+    `quantize="q8_0"` quantizes safetensors once and keeps the result in the user's cache.
+    `progress` shows downloading and quantizing on standard error; without it nothing is printed.
+    """
+    if quantize is not None and str(quantize).lower() != "q8_0":
+        raise InputError(f"Cannot quantize to {quantize!r} on load: the only choice is 'q8_0'.")
+    quantizing = quantize is not None
+    path = expand_path(source)
+    try:
+        if path.exists():
+            return _open(path, path.resolve().name, quantizing, progress)
+        repo, fetched = _fetch(source, path, quantizing, progress)
+        return _open(fetched, repo.partition("/")[2], quantizing, progress)
+    except OSError as error:
+        raise unreadable(Path(error.filename or path), error) from error
+
+
+def _open(path: Path, name: str, quantizing: bool, progress: bool) -> Checkpoint:
+    if path.is_dir():
+        from ferrule.weights import cache, conversion
+
+        # A folder's name may hold bytes that are not UTF-8, and metadata may not.
+        name = os.fsencode(name).decode(errors="replace")
+        if quantizing:
+            return cache.open_quantized(path, name, progress=progress)
+        return conversion.open_folder(path, name)
+    if path.suffix == ".safetensors":
+        raise ModelError(f"{path} is only part of a model. Name its folder, {path.parent}.")
+    if quantizing:
+        raise _not_safetensors(path)
+    return open_gguf(path)
+
+
+def _fetch(
+    source: str | os.PathLike[str], path: Path, quantizing: bool, progress: bool
+) -> tuple[str, Path]:
+    """The repository that `source` names, and where its model now is on disk."""
+    missing = f"Cannot open {path}: no such file or folder."
+    name = _HUB_NAME.fullmatch(os.fspath(source))
+    if name is None or (not name["tag"] and path.suffix.lower() in _FILE_SUFFIXES):
+        raise ModelError(
+            f"{missing} Give a GGUF file, a folder of safetensors, or a hub name such as "
+            "owner/repo or owner/repo:Q4_K_M."
+        )
+    repo, tag = name["repo"], name["tag"]
+    if tag and quantizing:
+        raise _not_safetensors(path)
+
+    from ferrule.weights import hub
+
+    if found := hub.find_downloaded(repo, tag, quantizing=quantizing):
+        return repo, found
+    if not tag and path.parent.is_dir():
+        raise ModelError(f"{missing} The hub was not asked, as {path.parent} is a folder here.")
+    return repo, hub.download(repo, tag, quantizing=quantizing, progress=progress)
+
+
+def _not_safetensors(path: Path) -> InputError:
+    return InputError(
+        f"quantize applies only to safetensors, and {path} names a GGUF file. Leave it out."
+    )

@@ -1,0 +1,110 @@
+"""Keeps the quantized copy of a safetensors folder, so that only the first load pays for it."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import hashlib
+import os
+import re
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import platformdirs
+
+from ferrule.errors import ModelError
+from ferrule.weights.checkpoint import Checkpoint
+from ferrule.weights.conversion import CONFIG, plan_conversion
+from ferrule.weights.gguf_file import open_gguf
+from ferrule.weights.safetensors_file import weight_file_names
+from ferrule.weights.tokenizer_config import TOKENIZER_FILES
+
+FORMAT_VERSION = 1
+"""Raise it whenever the same folder would convert to different bytes."""
+
+_VERSION_KEY = "ferrule.cache.version"
+_SOURCE_KEY = "ferrule.cache.source"
+_SEAL_KEY = "ferrule.cache.mtime"
+
+
+def open_quantized(folder: Path, name: str, *, progress: bool) -> Checkpoint:
+    label = re.sub(r"[^A-Za-z0-9._-]+", "-", name)[:80].strip(".-") or "model"
+    directory = platformdirs.user_cache_path("ferrule") / "quantized"
+    path = directory / f"{label}-{_digest(folder.resolve())[:16]}.q8_0.gguf"
+    identity = _identity(folder)
+    if cached := _open_if_sound(path, identity):
+        return cached
+
+    from ferrule.weights.quantize import write_q8_0  # Its imports would slow every later load.
+
+    conversion = plan_conversion(folder, name)
+    try:
+        directory.mkdir(parents=True, exist_ok=True)
+        with _locked(path.with_suffix(".lock")):
+            if cached := _open_if_sound(path, identity):  # Another process got there first.
+                return cached
+            # In the past, and even, since some file systems count time in steps of two seconds.
+            seal = int(time.time()) // 2 * 2 - 2
+            stamp = {_VERSION_KEY: FORMAT_VERSION, _SOURCE_KEY: identity, _SEAL_KEY: seal}
+            with _replacing(path, mtime=seal) as partial:
+                metadata = {**conversion.metadata, **stamp}
+                write_q8_0(partial, metadata, conversion.tensors, progress=progress)
+            return open_gguf(path)
+    except OSError as error:
+        raise ModelError(
+            f"Cannot write the quantized copy of {name} in {directory}: "
+            f"{(error.strerror or str(error)).lower()}. Make room there, point XDG_CACHE_HOME "
+            "elsewhere, or load without quantize."
+        ) from error
+
+
+def _identity(folder: Path) -> str:
+    """Changes when any file that conversion reads is changed, added or removed."""
+    files = []
+    for name in (CONFIG, *TOKENIZER_FILES, *weight_file_names(folder)):
+        if (path := folder / name).exists():
+            status = path.stat()
+            files.append((name, path.resolve(), status.st_size, status.st_mtime_ns))
+    return _digest(files)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()
+
+
+def _open_if_sound(path: Path, identity: str) -> Checkpoint | None:
+    """A cache file records its own modification time. That gives away a later write to any part
+    of it, without the cost of a checksum over all the weights at every load."""
+    try:
+        checkpoint = open_gguf(path)
+        expected = (FORMAT_VERSION, identity, path.stat().st_mtime)
+    except (ModelError, OSError):
+        return None
+    found = tuple(checkpoint.metadata.get(key) for key in (_VERSION_KEY, _SOURCE_KEY, _SEAL_KEY))
+    return checkpoint if found == expected else None
+
+
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    with path.open("ab") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            fcntl.flock(file, fcntl.LOCK_UN)  # Closing is not enough if a child was forked.
+
+
+@contextlib.contextmanager
+def _replacing(path: Path, mtime: int) -> Iterator[Path]:
+    """A file that becomes `path` once it is whole and on disk. The lock lets it have a fixed
+    name, so what a killed process left behind is overwritten and does not pile up."""
+    partial = path.with_suffix(".partial")
+    try:
+        yield partial
+        os.utime(partial, (time.time(), mtime))
+        with partial.open("rb") as file:
+            os.fsync(file)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

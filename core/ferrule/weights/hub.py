@@ -1,0 +1,171 @@
+"""Finds a model on the Hugging Face hub, and downloads only the files that loading it needs."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import re
+import warnings
+from collections.abc import Collection, Iterator
+from pathlib import Path, PurePosixPath
+
+import huggingface_hub
+from huggingface_hub import constants
+
+from ferrule.errors import InputError, ModelError
+from ferrule.weights.conversion import CONFIG, read_config
+from ferrule.weights.gguf_file import shard_names
+from ferrule.weights.safetensors_file import INDEX, SINGLE, weight_file_names
+from ferrule.weights.tokenizer_config import TOKENIZER, TOKENIZER_FILES
+
+DEFAULT_TAG = "Q4_K_M"
+
+_TAG = re.compile(r"(?:^|[-._/])((?:UD-)?(?:[IT]?Q\d|B?F16|FP?32|FP16|MXFP4)\w*)(?=[-./]|$)", re.I)
+
+
+def find_downloaded(repo: str, tag: str | None, *, quantizing: bool) -> Path | None:
+    """The model's file or folder in the hub's cache, if all of it is there. No network is used."""
+    snapshot, files = _snapshot(repo)
+    if not quantizing and (shards := _pick_gguf(files, tag or DEFAULT_TAG)):
+        return snapshot / shards[0] if files.issuperset(shards) else None
+    # Weights are downloaded last, so if they are whole then the optional files are here too.
+    if tag is None and files.issuperset([CONFIG, TOKENIZER, *weight_file_names(snapshot)]):
+        return snapshot
+    return None
+
+
+def download(repo: str, tag: str | None, *, quantizing: bool, progress: bool) -> Path:
+    with contextlib.nullcontext() if progress else _silence():
+        try:
+            with _explained(repo):
+                files = set(huggingface_hub.list_repo_files(repo))
+        except ModelError:
+            # Only the hub knows that a repository has no Q4_K_M; without it, use what is here.
+            snapshot, files = _snapshot(repo)
+            if tag is None and (shards := _only_gguf(files)) and files.issuperset(shards):
+                return snapshot / shards[0]
+            raise
+        shards = _choose(repo, files, tag, quantizing)
+        if not shards:
+            return _download_folder(repo, files, progress)
+        paths = [_download_file(repo, name, progress) for name in shards]
+        return paths[0]
+
+
+def _choose(repo: str, files: set[str], tag: str | None, quantizing: bool) -> list[str]:
+    """The shards of the GGUF to load, or none if it is to be the safetensors."""
+    has_safetensors = CONFIG in files and not files.isdisjoint([SINGLE, INDEX])
+    shards = _pick_gguf(files, tag or DEFAULT_TAG)
+    if tag is None and has_safetensors and (quantizing or not shards):
+        return []
+    tags = ", ".join(sorted({_tag_of(name) for name in _models(files)}))
+    if not tags and not has_safetensors:
+        raise ModelError(f"{repo} has neither GGUF files nor a model in safetensors.")
+    if not tags:
+        raise ModelError(f"{repo} has no GGUF files, only safetensors. Leave out ':{tag}'.")
+    if quantizing:
+        raise InputError(f"quantize applies only to safetensors, and {repo} has only GGUF files.")
+    if shards := shards or (_only_gguf(files) if tag is None else []):
+        return shards
+    raise ModelError(
+        f"{repo} has no GGUF tagged {tag or DEFAULT_TAG}. Name one of these, as {repo}:TAG: {tags}."
+    )
+
+
+def _models(files: Collection[str]) -> dict[str, list[str]]:
+    """Each GGUF model's shards, by its path without shard number or suffix."""
+    models = {}
+    for file in sorted(map(PurePosixPath, files)):
+        companion = re.search(r"mmproj|(?:^|\.)imatrix[^-]*\.gguf$", file.name, re.I)
+        if file.suffix.lower() == ".gguf" and not companion:
+            name = re.sub(r"-\d{5}-of-\d{5}$", "", str(file.with_suffix("")))
+            if name not in models:
+                models[name] = [str(file.with_name(shard)) for shard in shard_names(file.name)]
+    return models
+
+
+def _tag_of(name: str) -> str:
+    tags = _TAG.findall(name)
+    return str(tags[-1]).upper() if tags else PurePosixPath(name).name
+
+
+def _pick_gguf(files: Collection[str], tag: str) -> list[str]:
+    """A tag is a quantization, or any ending of a file's name. The plainest name wins a tie."""
+    models = _models(files)
+    ending = re.compile(rf"(?:^|[-./]){re.escape(tag)}$", re.I)
+    matches = [name for name in models if _tag_of(name).upper() == tag.upper()]
+    matches = matches or [name for name in models if ending.search(name)]
+    return models[min(matches, key=len)] if matches else []
+
+
+def _only_gguf(files: Collection[str]) -> list[str]:
+    models = list(_models(files).values())
+    return models[0] if len(models) == 1 else []
+
+
+def _snapshot(repo: str) -> tuple[Path, set[str]]:
+    """The cached folder of the main branch, and the files in it."""
+    root = Path(constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
+    try:
+        snapshot = root / "snapshots" / (root / "refs" / "main").read_text("utf-8").strip()
+    except (OSError, ValueError):
+        return root, set()
+    files = (path for path in snapshot.rglob("*") if path.is_file())
+    return snapshot, {path.relative_to(snapshot).as_posix() for path in files}
+
+
+def _download_folder(repo: str, files: set[str], progress: bool) -> Path:
+    folder = _download_file(repo, CONFIG, progress=False).parent
+    read_config(folder)  # Refuses a model that cannot run before gigabytes of it are fetched.
+    for name in TOKENIZER_FILES:
+        if name in files:
+            _download_file(repo, name, progress=False)
+    if SINGLE not in files:
+        _download_file(repo, INDEX, progress=False)
+    for name in weight_file_names(folder):
+        _download_file(repo, name, progress)
+    return folder
+
+
+def _download_file(repo: str, name: str, progress: bool) -> Path:
+    from ferrule.weights.progress import Bar, HiddenBar  # Slow to import, and rarely needed.
+
+    with _explained(repo):
+        bar_class = Bar if progress else HiddenBar
+        return Path(huggingface_hub.hf_hub_download(repo, name, tqdm_class=bar_class))
+
+
+@contextlib.contextmanager
+def _explained(repo: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except errors.GatedRepoError as error:
+        raise ModelError(
+            f"{repo} is gated. Accept its terms on the hub, then run `hf auth login`."
+        ) from error
+    except errors.RepositoryNotFoundError as error:
+        raise ModelError(
+            f"Cannot open {repo}: no such file or folder, and no such model on the hub. "
+            "Check the name; for a private model, run `hf auth login`."
+        ) from error
+    except Exception as error:  # The HTTP client and Xet share no narrower base class.
+        cause = " ".join(str(error).split()).rstrip(".") or type(error).__name__
+        raise ModelError(
+            f"Cannot open {repo}: no such file or folder here, and fetching it from the hub "
+            f"failed: {cause}."
+        ) from error
+
+
+@contextlib.contextmanager
+def _silence() -> Iterator[None]:
+    from huggingface_hub.utils import logging as hub_logging
+
+    level = hub_logging.get_verbosity()
+    hub_logging.set_verbosity(logging.CRITICAL + 1)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        hub_logging.set_verbosity(level)

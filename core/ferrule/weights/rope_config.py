@@ -1,0 +1,89 @@
+"""Translates a Hugging Face config's rope settings into GGUF's."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ferrule.ir.dtypes import Array
+from ferrule.weights.settings import Settings
+
+
+def convert_rope(config: Settings, head_dim: int) -> tuple[dict[str, Any], Array | None]:
+    """The keys under `<architecture>.rope.`, and what each frequency is divided by, if anything."""
+    rope = _gather(config)
+    if rope.get("partial_rotary_factor", 1) != 1:
+        raise rope.unsupported("partial_rotary_factor", "Rope must cover the whole head.")
+    base = rope.real("rope_theta", 10000.0)
+    keys = {"freq_base": base, "dimension_count": head_dim}
+    match rope.get("rope_type", "default"):
+        case "default":
+            return keys, None
+        case "linear":
+            return keys | _scaling(rope, rope.real("factor")), None
+        case "yarn":
+            return keys | _yarn(rope, config.count("max_position_embeddings")), None
+        case "llama3":
+            return keys, _llama3_divisors(rope, base, head_dim)
+    raise rope.unsupported("rope_type", "The supported scalings are linear, yarn and llama3.")
+
+
+def _gather(config: Settings) -> Settings:
+    """The old and the new form of the settings as one, with transformers' order of precedence."""
+    section = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    for key, value in section.values.items():
+        if isinstance(value, dict):
+            raise section.unsupported(key, "Every layer must have the same rope parameters.")
+    values = {
+        "rope_type": section.get("type"),
+        "rope_theta": config.get("rope_theta"),
+        "partial_rotary_factor": config.get("partial_rotary_factor"),
+        "original_max_position_embeddings": config.get("max_position_embeddings"),
+    }
+    values |= {key: value for key, value in section.values.items() if value is not None}
+    if original := config.get("original_max_position_embeddings"):
+        values["original_max_position_embeddings"] = original
+    return Settings(config.path, values)
+
+
+def _original_context(rope: Settings) -> int:
+    return rope.count("original_max_position_embeddings")
+
+
+def _scaling(rope: Settings, factor: float) -> dict[str, Any]:
+    return {
+        "scaling.type": rope.get("rope_type"),
+        "scaling.factor": factor,
+        "scaling.original_context_length": _original_context(rope),
+    }
+
+
+def _yarn(rope: Settings, context: int) -> dict[str, Any]:
+    if not rope.get("truncate", True):
+        raise rope.unsupported("truncate", "Yarn's ramp must start and end at whole dimensions.")
+    factor = rope.real("factor", context / _original_context(rope))
+    keys = _scaling(rope, factor)
+    if rope.get("attention_factor") is not None:
+        keys["scaling.yarn_attn_factor"] = rope.real("attention_factor")
+    elif rope.get("mscale") and rope.get("mscale_all_dim"):
+        slope = 0.1 * math.log(max(factor, 1.0))
+        ratio = (1 + slope * rope.real("mscale")) / (1 + slope * rope.real("mscale_all_dim"))
+        keys["scaling.yarn_attn_factor"] = float(np.float32(ratio))
+    for beta in ("beta_fast", "beta_slow"):
+        if rope.get(beta):
+            keys[f"scaling.yarn_{beta}"] = rope.real(beta)
+    return keys
+
+
+def _llama3_divisors(rope: Settings, base: float, head_dim: int) -> Array:
+    """A pair that turned often within the original context keeps its speed, and one that turned
+    seldom is slowed by `factor`. Between the two, the speed is blended by the number of turns."""
+    low, high = rope.real("low_freq_factor", 1.0), rope.real("high_freq_factor", 4.0)
+    if high <= low:
+        raise rope.invalid("high_freq_factor", "greater than low_freq_factor")
+    frequencies = base ** (-np.arange(0, head_dim, 2) / head_dim)
+    turns = _original_context(rope) * frequencies / (2 * math.pi)
+    speeds = np.interp(turns, [low, high], [1 / rope.real("factor"), 1.0])
+    return np.asarray(1 / speeds, np.float32)
