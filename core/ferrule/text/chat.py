@@ -1,0 +1,111 @@
+"""A conversation to token ids, through the model's own chat template."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from ferrule.errors import InputError, ModelError
+from ferrule.text.fields import Fields
+from ferrule.text.messages import plain_messages
+from ferrule.text.quoting import Quoter
+from ferrule.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from jinja2 import Template
+
+_KEY = "tokenizer.chat_template"
+_ADVICE = "Write the prompt yourself and use generate(), or --raw on the command line."
+_GREETING = [{"role": "user", "content": "Hi"}]
+_SECONDS = 0.5
+_SECONDS_PER_MESSAGE = 0.01
+
+
+class ChatTemplate:
+    """The template in a model's metadata. It is read and compiled on first use."""
+
+    def __init__(self, metadata: Mapping[str, Any], tokenizer: Tokenizer) -> None:
+        self._metadata = metadata
+        self._tokenizer = tokenizer
+        self._compiled: dict[str, Template] = {}
+
+    def encode(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        add_generation_prompt: bool = True,
+        **variables: Any,
+    ) -> list[int]:
+        """The prompt for `messages`. Only the template can write a marker; theirs stay text."""
+        quoter, tokenizer = self._quoter, self._tokenizer
+        given = {"messages": plain_messages(messages), **variables}
+        try:
+            hidden = {name: quoter.hide(value, name) for name, value in given.items()}
+        except RecursionError:
+            raise InputError("The messages contain themselves, or are nested too deeply.") from None
+        key = _KEY
+        if variables.get("tools") and f"{_KEY}.tool_use" in self._metadata:
+            key = f"{_KEY}.tool_use"
+        defaults = {"add_generation_prompt": add_generation_prompt, **self._defaults}
+        parts = tokenizer.marker_pattern.split(self._prompt(key, defaults, hidden))
+        return tokenizer.with_bos(tokenizer.encode_parts(list(map(quoter.restore, parts))))
+
+    @cached_property
+    def _quoter(self) -> Quoter:
+        return Quoter(self._tokenizer)
+
+    @cached_property
+    def _defaults(self) -> dict[str, str | None]:
+        tokenizer, fields = self._tokenizer, Fields(self._metadata)
+        tokens = {
+            "bos_token": tokenizer.bos,
+            "eos_token": tokenizer.eos,
+            "unk_token": fields.token("unknown", tokenizer.size),
+            "pad_token": fields.token("padding", tokenizer.size),
+        }
+        names = {
+            name: "" if token is None else tokenizer.decode([token])
+            for name, token in tokens.items()
+        }
+        return {"tools": None, "documents": None, **names}
+
+    def _template(self, key: str) -> "Template":
+        from ferrule.text.sandbox import compile_template
+
+        if key not in self._compiled:
+            source = self._metadata.get(key)
+            if not isinstance(source, str) or not source.strip():
+                raise ModelError(f"The model has no chat template ({key}). {_ADVICE}")
+            try:
+                self._compiled[key] = compile_template(source)
+            except Exception as error:
+                raise _broken(error) from error
+        return self._compiled[key]
+
+    def _prompt(self, key: str, defaults: dict[str, Any], given: dict[str, Any]) -> str:
+        from jinja2.exceptions import SecurityError
+
+        from ferrule.text.sandbox import render
+
+        template = self._template(key)
+        seconds = _SECONDS + _SECONDS_PER_MESSAGE * len(given["messages"])
+        try:
+            return render(template, defaults | given, seconds)
+        except InputError as error:
+            reason = self._quoter.restore(str(error))
+            raise InputError(f"The model's chat template refuses the messages: {reason}") from None
+        except (SecurityError, RecursionError, MemoryError) as error:
+            raise _broken(error) from error
+        except Exception as error:  # A template is a program, and can fail in any way.
+            # One that manages a plain greeting is sound, and tripped over what it was given.
+            try:
+                render(template, defaults | {"messages": _GREETING}, _SECONDS)
+            except Exception:
+                raise _broken(error) from error
+            raise InputError(
+                f"The model's chat template cannot render the messages: {error}. "
+                "Check that they have the fields that this model expects."
+            ) from error
+
+
+def _broken(error: Exception) -> ModelError:
+    reason = str(error).rstrip(".") or type(error).__name__
+    return ModelError(f"The model's chat template is broken or unsafe: {reason}. {_ADVICE}")

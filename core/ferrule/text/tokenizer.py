@@ -1,0 +1,193 @@
+"""Text to token ids and back."""
+
+import operator
+import reprlib
+import secrets
+from collections.abc import Iterable, Mapping
+from typing import Any, SupportsIndex
+
+from tokenizers import AddedToken
+
+from ferrule.errors import InputError
+from ferrule.text.fields import Fields, malformed
+from ferrule.text.from_gguf import from_gguf
+from ferrule.text.from_json import from_json
+from ferrule.text.markers import REPLY_SYNTAX, is_marker, longest_of, well_known_ends
+from ferrule.text.vocabulary import Added
+
+# Unicode's White_Space, which is what `tokenizers` strips. Python's own list is longer.
+_BLANKS = "\t\n\v\f\r \x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(
+    map(chr, range(0x2000, 0x200B))
+)
+
+
+def check_text(text: object, what: str) -> None:
+    if not isinstance(text, str):
+        raise InputError(f"{what} must be a str, not {type(text).__name__}.")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"{what} has a lone surrogate, U+{ord(text[error.start]):04X}, at character "
+            f"{error.start}. It was probably decoded with the wrong encoding."
+        ) from None
+
+
+class Tokenizer:
+    """A model's tokenizer, built from its GGUF metadata. Threads may share one.
+
+    Markers (control tokens and turn markers) are found here, and the `tokenizers` pipeline sees
+    only the text between them. So a caller can say which occurrences of a marker count.
+    """
+
+    def __init__(self, metadata: Mapping[str, Any]) -> None:
+        fields = Fields(metadata)
+        source = metadata.get("tokenizer.huggingface.json")
+        vocabulary = from_gguf(fields) if source is None else from_json(source)
+        self._vocabulary = vocabulary
+        self.size = vocabulary.size
+        self.bos = fields.token("bos", self.size, vocabulary.bos)
+        self.eos = fields.token("eos", self.size, vocabulary.eos)
+        self.end_tokens = self._read_end_tokens(fields)
+        self._add_bos = fields.value("add_bos_token", vocabulary.add_bos) or vocabulary.force_bos
+        self._add_eos = fields.value("add_eos_token", vocabulary.add_eos)
+        self._closer = self.eos
+        if vocabulary.spelling == "wordpiece":
+            self._add_eos = fields.value("add_sep_token", vocabulary.add_eos)
+            self._closer = vocabulary.eos
+
+        self._markers = {
+            token: entry
+            for token, entry in vocabulary.added.items()
+            if is_marker(entry) or token in self.end_tokens
+        }
+        self._markers |= self._untyped_markers(fields)
+        self.markers = {entry.text: token for token, entry in self._markers.items()}
+        self.marker_pattern = longest_of(self.markers)
+        self._unspellable = frozenset(self._markers) - {vocabulary.unknown}
+        self._shown = {
+            token: b""
+            for token, entry in self._markers.items()
+            if entry.control and entry.text not in REPLY_SYNTAX
+        }
+
+        pipeline = vocabulary.pipeline
+        unflagged = [entry.text for entry in self._markers.values() if not entry.control]
+        pipeline.add_special_tokens(unflagged)
+        pipeline.encode_special_tokens = True
+        # Stands in for the marker before a stretch of text, so that it is not taken as the first.
+        self._anchor = ""
+        if vocabulary.prefix == "first":
+            self._anchor = secrets.token_hex(16)
+            pipeline.add_tokens([AddedToken(self._anchor, normalized=False)])
+
+    def encode(self, text: str, add_special: bool = True, parse_special: bool = True) -> list[int]:
+        """The ids of `text`.
+
+        `add_special` adds the BOS and EOS that the model expects, unless they are already there.
+        Without `parse_special`, a marker in the text is spelled out like any other word.
+        """
+        check_text(text, "The text to tokenize")
+        ids = self.encode_parts(self.marker_pattern.split(text) if parse_special else [text])
+        if add_special:
+            ids = self.with_bos(ids)
+            if self._add_eos and self._closer is not None and ids[1:][-1:] != [self._closer]:
+                ids.append(self._closer)
+        return ids
+
+    def encode_parts(self, parts: list[str]) -> list[int]:
+        """The ids of plain texts that alternate with markers, as `marker_pattern.split` gives."""
+        tokens = [self.markers[marker] for marker in parts[1::2]]
+        ids: list[int] = []
+        for index, text in enumerate(parts[::2]):
+            if index and self._markers[tokens[index - 1]].rstrip:
+                text = text.lstrip(_BLANKS)
+            if index < len(tokens) and self._markers[tokens[index]].lstrip:
+                text = text.rstrip(_BLANKS)
+            if text:
+                ids += self._encode_plain(text, first=index == 0)
+            ids += tokens[index : index + 1]
+        return ids
+
+    def with_bos(self, ids: list[int]) -> list[int]:
+        """`ids`, behind a BOS if the model expects one and they lack it."""
+        if self._add_bos and self.bos is not None and ids[:1] != [self.bos]:
+            return [self.bos, *ids]
+        return ids
+
+    def decode(self, ids: Iterable[SupportsIndex]) -> str:
+        """The text of `ids`, markers included, less the spaces that encoding puts in."""
+        if not isinstance(ids, Iterable) or isinstance(ids, str | bytes):
+            raise InputError(f"Token ids must be a sequence of integers, not {reprlib.repr(ids)}.")
+        vocabulary = self._vocabulary
+        pieces: list[bytes] = []
+        prefixed = vocabulary.prefix != "never"
+        for token in map(self._checked, ids):
+            piece = vocabulary.piece(token)
+            whole = token in vocabulary.added or token in self._markers
+            if whole and vocabulary.spelling != "wordpiece":
+                leading_bos = not pieces and token == self.bos
+                prefixed = vocabulary.prefix == "always" or (prefixed and leading_bos)
+            elif prefixed:
+                piece, prefixed = piece.removeprefix(b" "), False
+            pieces.append(piece)
+        return b"".join(pieces).decode(errors="replace")
+
+    def shown(self, token: int) -> bytes:
+        """What a generated token adds to a reply: nothing for control tokens and padding."""
+        piece = self._shown.get(token)
+        if piece is None:
+            if token >= self.size:
+                return b""
+            piece = self._shown[token] = self._vocabulary.piece(self._checked(token))
+        return piece
+
+    def _encode_plain(self, text: str, first: bool) -> list[int]:
+        pipeline = self._vocabulary.pipeline
+        anchor = "" if first else self._anchor
+        # `encode` runs on the calling thread; the batch calls would start the library's pool.
+        ids: list[int] = pipeline.encode(anchor + text, add_special_tokens=False).ids
+        if anchor:
+            del ids[0]
+        if self._unspellable.isdisjoint(ids):
+            return ids
+        return [part for token in ids for part in self._spelled_out(token)]
+
+    def _spelled_out(self, token: int) -> list[int]:
+        """In some vocabularies merges lead to a marker. Plain text gets its letters instead."""
+        if token not in self._unspellable:
+            return [token]
+        model = self._vocabulary.pipeline.model
+        return [part.id for letter in self._markers[token].text for part in model.tokenize(letter)]
+
+    def _checked(self, value: SupportsIndex) -> int:
+        try:
+            token = operator.index(value)
+        except TypeError:
+            token = None
+        if token is None or isinstance(value, bool):
+            raise InputError(f"A token id must be an integer, not {reprlib.repr(value)}.")
+        if not 0 <= token < self.size:
+            raise InputError(f"Token id {token} is out of range: ids go from 0 to {self.size - 1}.")
+        return token
+
+    def _read_end_tokens(self, fields: Fields) -> frozenset[int]:
+        listed = fields.array("eos_token_ids", int) if fields.has("eos_token_ids") else []
+        if not all(0 <= token < self.size for token in listed):
+            raise malformed(
+                f"tokenizer.ggml.eos_token_ids is {reprlib.repr(listed)}, "
+                f"but there are {self.size:,} tokens"
+            )
+        named = [self.eos, fields.token("eot", self.size), fields.token("eom", self.size)]
+        known = well_known_ends(self._vocabulary.added)
+        return frozenset(token for token in (*listed, *named, *known) if token is not None)
+
+    def _untyped_markers(self, fields: Fields) -> dict[int, Added]:
+        """Token types are optional in a GGUF. Without them, only the named tokens are markers."""
+        if fields.has("token_type") or not fields.has("tokens"):
+            return {}
+        return {
+            token: Added(text, control=True)
+            for token in (self.bos, *self.end_tokens)
+            if token is not None and (text := self._vocabulary.pipeline.id_to_token(token))
+        }
