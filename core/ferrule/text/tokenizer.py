@@ -117,12 +117,14 @@ class Tokenizer:
 
     def decode(self, ids: Iterable[SupportsIndex]) -> str:
         """The text of `ids`, markers included, less the spaces that encoding puts in."""
-        if not isinstance(ids, Iterable) or isinstance(ids, str | bytes):
-            raise InputError(f"Token ids must be a sequence of integers, not {reprlib.repr(ids)}.")
+        try:
+            tokens = list(map(self._checked, ids))
+        except TypeError:
+            raise InputError(f"Token ids must be a sequence, not {reprlib.repr(ids)}.") from None
         vocabulary = self._vocabulary
         pieces: list[bytes] = []
         prefixed = vocabulary.prefix != "never"
-        for token in map(self._checked, ids):
+        for token in tokens:
             piece = vocabulary.piece(token)
             whole = token in vocabulary.added or token in self._markers
             if whole and vocabulary.spelling != "wordpiece":
