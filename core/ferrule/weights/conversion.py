@@ -9,7 +9,6 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from ferrule.errors import ModelError
@@ -24,7 +23,8 @@ from ferrule.weights.tokenizer_config import tokenizer_metadata
 
 CONFIG = "config.json"
 
-_NUMPY: dict[DType, Any] = {F32: np.float32, F16: np.float16, BF16: ml_dtypes.bfloat16}
+# BF16 is handled as its bits, since importing ml_dtypes can take a second.
+_NUMPY: dict[DType, Any] = {F32: np.float32, F16: np.float16, BF16: np.uint16}
 _FILE_TYPES = {F32: 0, F16: 1, BF16: 32}
 _SLAB_VALUES = 1 << 20
 
@@ -37,8 +37,8 @@ class SourceTensor:
     head_dim: int | None = None
     """Set if each head's rows have yet to be put in adjacent pairs."""
 
-    def slabs(self) -> Iterator[Array]:
-        """The rows in GGUF's order and the stored type, a few megabytes at a time."""
+    def slabs(self, dtype: DType) -> Iterator[Array]:
+        """The bytes of the rows in GGUF's order and in `dtype`, a few megabytes at a time."""
         stored, unit = self.stored, self.head_dim or 1
         rows, *row = stored.shape
         row_bytes = stored.nbytes // rows
@@ -49,7 +49,13 @@ class SourceTensor:
             values = part.data.view(_NUMPY[stored.dtype])
             if self.head_dim:
                 values = values.reshape(shape[0] // unit, 2, unit // 2, -1).swapaxes(1, 2)
-            yield values.reshape(shape)
+            values = values.reshape(shape)
+            if dtype is stored.dtype:
+                yield np.ascontiguousarray(values).reshape(-1).view(np.uint8)
+            elif stored.dtype is BF16:
+                yield dtype.encode((values.astype(np.uint32) << 16).view(np.float32))
+            else:
+                yield dtype.encode(values)
             part.evict()
 
     def weight(self) -> Weight:
@@ -58,9 +64,7 @@ class SourceTensor:
         dtype = stored.dtype if len(stored.shape) > 1 else F32
         if dtype is stored.dtype and not self.head_dim and stored.offset % dtype.block_bytes == 0:
             return stored
-        return _in_memory(
-            stored.name, dtype, np.concatenate(list(self.slabs()), dtype=_NUMPY[dtype])
-        )
+        return _in_memory(stored.name, dtype, stored.shape, np.concatenate([*self.slabs(dtype)]))
 
 
 @dataclass(frozen=True)
@@ -122,7 +126,8 @@ def plan_conversion(folder: Path, name: str) -> Conversion:
     types = Counter(tensor.stored.dtype for tensor in tensors if len(tensor.stored.shape) > 1)
     rope, divisors = convert_rope(config, head_dim)
     if divisors is not None:
-        tensors.append(SourceTensor(_in_memory("rope_freqs.weight", F32, divisors)))
+        weight = _in_memory("rope_freqs.weight", F32, divisors.shape, F32.encode(divisors))
+        tensors.append(SourceTensor(weight))
 
     hyperparameters = {
         "block_count": config.count("num_hidden_layers"),
@@ -212,7 +217,6 @@ def _same_bytes(a: Array, b: Array) -> bool:
     )
 
 
-def _in_memory(name: str, dtype: DType, values: Array) -> Weight:
-    data = values.reshape(-1).view(np.uint8)
+def _in_memory(name: str, dtype: DType, shape: tuple[int, ...], data: Array) -> Weight:
     data.flags.writeable = False
-    return Weight(name, dtype, values.shape, data)
+    return Weight(name, dtype, shape, data)

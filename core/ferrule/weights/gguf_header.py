@@ -15,10 +15,10 @@ from typing import Any
 from ferrule.errors import ModelError
 from ferrule.weights.mapping import FETCH_AGAIN
 
-# Several times what any real model needs, yet low enough that a wrong count in a file of many
+# Over twice what any real model needs, yet low enough that a wrong count in a file of many
 # gigabytes costs neither seconds nor memory. The limits on array items cover the whole header.
 _MAX_ENTRIES = 1 << 16
-_MAX_STRINGS = 1 << 22
+_MAX_STRINGS = 1 << 21
 _MAX_NUMBERS = 1 << 23
 _MAX_STRING_BYTES = 1 << 27
 _MAX_NAME_BYTES = 1 << 16

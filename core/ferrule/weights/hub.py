@@ -37,19 +37,31 @@ def find_downloaded(repo: str, tag: str | None, *, quantizing: bool) -> Path | N
 def download(repo: str, tag: str | None, *, quantizing: bool, progress: bool) -> Path:
     with contextlib.nullcontext() if progress else _silence():
         try:
-            with _explained(repo):
-                files = set(huggingface_hub.list_repo_files(repo))
+            files = _list_files(repo)
         except ModelError:
-            # Only the hub knows that a repository has no Q4_K_M; without it, use what is here.
-            snapshot, files = _snapshot(repo)
-            if tag is None and (shards := _only_gguf(files)) and files.issuperset(shards):
-                return snapshot / shards[0]
+            if tag is None and (found := _best_downloaded(repo)):
+                return found
             raise
         shards = _choose(repo, files, tag, quantizing)
         if not shards:
             return _download_folder(repo, files, progress)
         paths = [_download_file(repo, name, progress) for name in shards]
         return paths[0]
+
+
+def _list_files(repo: str) -> set[str]:
+    with _explained(repo):  # `list_repo_files` has no timeout, and would hang on a dead network.
+        info = huggingface_hub.model_info(repo, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    return {file.rfilename for file in info.siblings or ()}
+
+
+def _best_downloaded(repo: str) -> Path | None:
+    """A model that is whole, though only the hub could confirm that it has nothing better."""
+    snapshot, files = _snapshot(repo)
+    if files.issuperset([CONFIG, *weight_file_names(snapshot)]):
+        return snapshot
+    shards = _only_gguf(files)
+    return snapshot / shards[0] if shards and files.issuperset(shards) else None
 
 
 def _choose(repo: str, files: set[str], tag: str | None, quantizing: bool) -> list[str]:
@@ -90,11 +102,12 @@ def _tag_of(name: str) -> str:
 
 
 def _pick_gguf(files: Collection[str], tag: str) -> list[str]:
-    """A tag is a quantization, or any ending of a file's name. The plainest name wins a tie."""
+    """A tag is a quantization, or a file's whole name. The plainest name wins a tie."""
     models = _models(files)
-    ending = re.compile(rf"(?:^|[-./]){re.escape(tag)}$", re.I)
-    matches = [name for name in models if _tag_of(name).upper() == tag.upper()]
-    matches = matches or [name for name in models if ending.search(name)]
+    wanted = tag.upper().removesuffix(".GGUF")
+    matches = [
+        name for name in models if wanted in (_tag_of(name), PurePosixPath(name).name.upper())
+    ]
     return models[min(matches, key=len)] if matches else []
 
 

@@ -7,14 +7,14 @@ import os
 import stat
 from pathlib import Path
 
-from ferrule.errors import InputError, ModelError
+from ferrule.errors import ModelError
 
 FETCH_AGAIN = "The download was probably interrupted; fetch it again."
 
 
 def expand_path(source: str | os.PathLike[str]) -> Path:
     if not isinstance(source, str | os.PathLike) or source == "" or "\0" in os.fspath(source):
-        raise InputError(f"A model's source must be a path or a hub name, not {source!r:.80}.")
+        raise ModelError(f"A model's source must be a path or a hub name, not {source!r:.80}.")
     # Unlike Path.expanduser, this leaves an unknown user's name alone and does not raise.
     return Path(os.path.expanduser(source))  # noqa: PTH111
 

@@ -12,14 +12,14 @@ class Bar(tqdm):
     """Drawn on standard error even if that is not a terminal, since the caller asked for it."""
 
     monitor_interval = 0  # tqdm's monitor is a thread that outlives the bar.
+    hidden = False
 
     def __init__(self, *args: Any, **options: Any) -> None:
-        interval = 0.1 if sys.stderr.isatty() else 2.0
-        super().__init__(*args, **options | {"disable": False, "mininterval": interval})
+        options["disable"] = self.hidden
+        if not self.hidden and not sys.stderr.isatty():
+            options["mininterval"] = 2.0  # A log keeps every redraw.
+        super().__init__(*args, **options)  # type: ignore[no-untyped-call]
 
 
-class HiddenBar(tqdm):
-    monitor_interval = 0
-
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options | {"disable": True})
+class HiddenBar(Bar):
+    hidden = True

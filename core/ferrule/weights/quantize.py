@@ -31,8 +31,9 @@ def write_q8_0(
         "general.file_type": int(gguf.LlamaFileType.MOSTLY_Q8_0),
         "general.quantization_version": gguf.GGML_QUANT_VERSION,
     }
-    _write_header(path, metadata, [tensor.stored for tensor in tensors])
-    total = sum(tensor.stored.nbytes for tensor in tensors)
+    weights = [tensor.stored for tensor in tensors]
+    _write_header(path, metadata, weights)
+    total = sum(_target_type(weight).nbytes(weight.shape) for weight in weights)
     bar_class = Bar if progress else HiddenBar
     with (
         path.open("ab") as file,
@@ -41,11 +42,9 @@ def write_q8_0(
     ):
         for tensor in tensors:
             file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
-            dtype = _target_type(tensor.stored)
-            for slab in tensor.slabs():
-                data = slab if dtype is tensor.stored.dtype else dtype.encode(slab)
-                file.write(data.tobytes())
-                bar.update(slab.nbytes)
+            for slab in tensor.slabs(_target_type(tensor.stored)):
+                file.write(slab.data)
+                bar.update(len(slab))
         file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
 
 
