@@ -48,6 +48,8 @@ class DType:
         if self in _NUMPY:
             stored = data.reshape(-1).view(_NUMPY[self]).reshape(shape)
             return stored.astype(np.float32) if self is F16 else stored
+        if self is BF16:  # The upper half of a float32.
+            return (data.view(np.uint16).astype(np.uint32) << 16).view(np.float32).reshape(shape)
         import gguf  # Slow to import, and not needed to run a quantized file.
 
         blocks = data.reshape(-1, self.block_bytes)

@@ -36,7 +36,7 @@ class Weight:
     @property
     def data(self) -> Array:
         """The stored bytes, flat and not copied."""
-        return np.frombuffer(memoryview(self.storage), np.uint8, self.nbytes, self.offset)
+        return np.frombuffer(self.storage, np.uint8, self.nbytes, self.offset)
 
     def values(self) -> Array:
         return self.dtype.decode(self.data, self.shape)

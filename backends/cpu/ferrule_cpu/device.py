@@ -1,0 +1,104 @@
+"""An open CPU: a thread pool, one tier's kernels, and the weights repacked for them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import cast
+
+from ferrule.ir import Node, Weight
+from ferrule.plugin import BackendError, Buffer, InputError, Program
+from ferrule_cpu import _native
+from ferrule_cpu.lowering import KERNELS, Lowering, Resident
+from ferrule_cpu.memory import HostBuffer, WeightHeap
+
+_PANEL_ROWS = 32
+_PACK_BYTES = 16 << 20
+_TYPES = "i32 f32 f16 bf16 q8_0 q4_0 q4_1 q5_0 q5_1 q4_k q5_k q6_k iq4_nl".split()  # noqa: SIM905
+
+
+class CpuExecutable:
+    def __init__(self, program: Program, library: _native.Library, pool: _native.Pool) -> None:
+        self._executor = Lowering(program, library).lower(program.graph)
+        self._weights = list(program.weights.values())  # The executor has only their addresses.
+        self._pool = pool
+
+    def run(self, buffers: Sequence[Buffer], extents: Sequence[int]) -> None:
+        addresses = [buffer.address for buffer in cast("Sequence[HostBuffer]", buffers)]
+        try:
+            self._executor.run(self._pool, addresses, extents)
+        except IndexError as error:
+            raise InputError(f"An index is out of range: {error}.") from None
+        except MemoryError:
+            raise BackendError("The CPU backend ran out of memory for its scratch space.") from None
+
+
+class CpuDevice:
+    """Every kernel here is deterministic, so `DeviceOptions.deterministic` changes nothing."""
+
+    def __init__(self, library: Path, threads: int, packing_limit: int) -> None:
+        """Weights past `packing_limit` bytes stay in their file, and are repacked at each use:
+        slower, but with the same results, and the system can page them out."""
+        try:
+            self._library = _native.Library(str(library))
+            self._pool = _native.Pool(threads)
+        except RuntimeError as error:
+            raise BackendError(
+                f"Cannot start the CPU backend ({threads} threads): {error}."
+            ) from None
+        self._heap = WeightHeap()
+        self._packing_limit = packing_limit
+
+    def declines(self, node: Node) -> str | None:
+        honoured = KERNELS.get(node.op.name)
+        if honoured is None:
+            return "there is no kernel for it"
+        for name in node.attrs:
+            if name not in honoured:
+                return f"its attribute {name} is not implemented"
+        for tensor in node.inputs:
+            if tensor.dtype.name not in _TYPES:
+                return f"the type {tensor.dtype} is not implemented"
+        return None
+
+    def allocate(self, nbytes: int) -> HostBuffer:
+        return HostBuffer(nbytes)
+
+    def upload(self, weight: Weight, matrix: bool) -> Resident:
+        if matrix and self._heap.used + weight.nbytes <= self._packing_limit:
+            return self._pack(weight)
+        if not matrix and weight.nbytes < _PACK_BYTES:
+            # A gain is read every step; in the file it would also hold its neighbours in memory.
+            copy = self._heap.take(weight.nbytes)
+            copy[:] = weight.data
+            weight.evict()
+            return Resident(copy)
+        return Resident(weight.data)
+
+    def _pack(self, weight: Weight) -> Resident:
+        """Works in slices, giving back the file's pages, so that there are never two copies."""
+        rows, columns = weight.shape
+        row_bytes = weight.nbytes // rows
+        packed = self._heap.take((rows + -rows % _PANEL_ROWS) * row_bytes)
+        stride = max(1, _PACK_BYTES // row_bytes // _PANEL_ROWS) * _PANEL_ROWS
+        for first in range(0, rows, stride):
+            at = first * row_bytes
+            part = replace(
+                weight, shape=(min(stride, rows - first), columns), offset=weight.offset + at
+            )
+            source, target = Resident(part.data), Resident(packed[at:], packed=True)
+            executor = _native.Executor()
+            executor.add_call(
+                self._library, "pack", [source.argument(part)], [target.argument(part)], ()
+            )
+            executor.run(self._pool, (), ())
+            part.evict()
+        return Resident(packed, packed=True)
+
+    def compile(self, program: Program) -> CpuExecutable:
+        return CpuExecutable(program, self._library, self._pool)
+
+    def close(self) -> None:
+        self._pool.close()
+        self._heap = WeightHeap()

@@ -1,0 +1,105 @@
+"""Turns a program into the native executor's list of kernel calls."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ferrule.ir import Array, Body, Graph, Node, Tensor, Weight
+from ferrule.plugin import Program
+from ferrule_cpu import _native
+
+_PLAIN = (
+    *("exp", "log", "sqrt", "sin", "cos", "add", "sub", "mul", "div", "maximum", "less", "where"),
+    *("matmul", "matmul_add", "swiglu", "scatter", "cache_write"),
+)
+
+KERNELS: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(_PLAIN, ()),
+    **dict.fromkeys(("reduce_sum", "reduce_max", "concat", "gather"), ("axis",)),
+    **dict.fromkeys(("rms_norm", "norm_matmul", "norm_swiglu"), ("eps",)),
+    **dict.fromkeys(("rope", "rope_write"), ("adjacent", "offset")),
+    "attention": ("scale", "window"),
+    "cast": ("dtype",),
+    "narrow": ("axis", "start", "stop"),
+    "reshape": ("shape",),
+    "scan": ("body", "limit"),
+    "top_k": ("k",),
+    "transpose": ("axes",),
+}
+"""The ops that this backend runs, with the attributes that it honours, in each kernel's order."""
+
+
+@dataclass(frozen=True)
+class Resident:
+    """A weight in this process's memory."""
+
+    data: Array
+    packed: bool = False
+
+    def argument(self, weight: Weight) -> _native.Argument:
+        address = self.data.ctypes.data
+        return _native.Argument(-1, address, weight.dtype.gguf_id, self.packed, weight.shape, -1)
+
+
+class Lowering:
+    def __init__(self, program: Program, library: _native.Library) -> None:
+        self._program = program
+        self._library = library
+        self._operands: dict[Tensor, Tensor] = {}
+
+    def lower(self, graph: Graph) -> _native.Executor:
+        executor = _native.Executor()
+        for node in graph.nodes:
+            if node.op.name == "scan":
+                self._loop(executor, node, node.attrs["body"])
+            elif node.op.name != "reshape":
+                self._call(executor, node.op.name, node.inputs, node.outputs, _numbers(node))
+            elif node.inputs[0] not in self._program.slots:
+                self._call(executor, "copy", node.inputs, node.outputs)
+        return executor
+
+    def _loop(self, executor: _native.Executor, node: Node, body: Body) -> None:
+        (count, *operands), (index, *parameters) = node.inputs, body.parameters
+        self._operands.update(zip(parameters, operands, strict=True))
+        step = self.lower(body.graph)
+        for first, result, carried in zip(operands, body.results, node.outputs, strict=False):
+            self._call(executor, "copy", [first], [carried])
+            self._call(step, "copy", [result], [carried])
+        executor.add_loop(self._argument(count), self._argument(index), node.attrs["limit"], step)
+
+    def _call(
+        self,
+        executor: _native.Executor,
+        kernel: str,
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        attrs: Sequence[float] = (),
+    ) -> None:
+        arguments = [[self._argument(tensor) for tensor in side] for side in (inputs, outputs)]
+        executor.add_call(self._library, kernel, arguments[0], arguments[1], attrs)
+
+    def _argument(self, tensor: Tensor) -> _native.Argument:
+        if isinstance(tensor.origin, Weight):
+            resident: Resident = self._program.weights[tensor]
+            return resident.argument(tensor.origin)
+        slot = self._program.slots.get(tensor)
+        if slot is None:
+            return self._argument(self._operands[tensor])
+        dim = self._program.graph.dims.index(tensor.type.dim) if tensor.type.dim else -1
+        return _native.Argument(
+            slot.buffer, slot.offset, tensor.dtype.gguf_id, False, tensor.type.bounds, dim
+        )
+
+
+def _numbers(node: Node) -> list[float]:
+    numbers: list[float] = []
+    for name in KERNELS[node.op.name]:
+        value = node.attrs[name]
+        if name == "axes":
+            numbers.extend(value)
+        elif name == "axis":
+            numbers.append(value % len(node.inputs[0].shape))
+        elif name != "dtype":  # The output has it.
+            numbers.append(float(value))
+    return numbers

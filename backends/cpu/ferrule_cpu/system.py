@@ -1,0 +1,64 @@
+"""What the operating system says of this machine, and of this process's share of it."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import platform
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+_ROOT = Path("/")
+
+
+def cpu_name() -> str:
+    for line in _read(_ROOT / "proc/cpuinfo").splitlines():
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
+    return platform.machine()
+
+
+def memory_bytes(root: Path = _ROOT) -> int:
+    """Physical memory, or the cgroup's limit if that is less."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for group in _cgroups(root, "memory"):
+        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
+        if limit.isdigit():
+            limits.append(int(limit))
+    return min(limits)
+
+
+def default_threads(root: Path = _ROOT) -> int:
+    """One for each core that this process may run on, within its cgroup's quota.
+
+    Hardware threads of one core count once, since they share its vector units.
+    """
+    topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    counts = [len({_read(root / topology.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)})]
+    for group in _cgroups(root, "cpu"):
+        quota, _, period = _read(group / "cpu.max").partition(" ")
+        if not period:
+            quota, period = _read(group / "cpu.cfs_quota_us"), _read(group / "cpu.cfs_period_us")
+        if quota.isdigit():  # No limit is "max" in version 2, and -1 in version 1.
+            counts.append(math.ceil(int(quota) / int(period)))
+    return min(counts)
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's cgroup and its ancestors, all of whose limits bind it.
+
+    A container often has its own group mounted at the top, where the ancestors end.
+    """
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, name = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+            group = PurePosixPath(name.lstrip("/"))
+            yield from (mount / ancestor for ancestor in (group, *group.parents))
+
+
+def _read(path: Path) -> str:
+    with contextlib.suppress(OSError):
+        return path.read_text().strip()
+    return ""

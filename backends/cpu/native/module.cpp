@@ -1,0 +1,64 @@
+// The Python face of the executor. Compiled for the baseline instruction set.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "executor.h"
+#include "pool.h"
+
+namespace nb = nanobind;
+using namespace ferrule;
+
+namespace {
+
+// The compiler's runtime also checks that the operating system saves the wide registers.
+std::vector<std::string> features() {
+  std::vector<std::string> found;
+#if defined(__x86_64__)
+#define PROBE(name) \
+  if (__builtin_cpu_supports(name)) found.push_back(name)
+  PROBE("avx2");
+  PROBE("fma");
+  PROBE("f16c");
+  PROBE("avx512f");
+  PROBE("avx512bw");
+  PROBE("avx512dq");
+  PROBE("avx512vl");
+  PROBE("avx512vnni");
+#endif
+  return found;
+}
+
+// Runs Python's signal handlers. What one raises stays pending until `run` has unwound.
+bool signalled() {
+  nb::gil_scoped_acquire gil;
+  return PyErr_CheckSignals() != 0;
+}
+
+void run(Executor& executor, Pool& pool, const std::vector<uintptr_t>& buffers,
+         const std::vector<int64_t>& extents) {
+  try {
+    nb::gil_scoped_release released;
+    executor.run(pool, buffers, extents);
+  } catch (const Interrupted&) {
+    throw nb::python_error();
+  }
+}
+
+}  // namespace
+
+NB_MODULE(_native, module) {
+  nb::set_leak_warnings(false);  // A model that is still open at exit is no fault.
+  module.def("features", features);
+  nb::class_<Library>(module, "Library").def(nb::init<const std::string&>());
+  nb::class_<Pool>(module, "Pool")
+      .def("__init__", [](Pool* self, int threads) { new (self) Pool(threads, signalled); })
+      .def("close", &Pool::close);
+  nb::class_<Argument>(module, "Argument")
+      .def(nb::init<int, uintptr_t, int, bool, const std::vector<int64_t>&, int>());
+  nb::class_<Executor>(module, "Executor")
+      .def(nb::init<>())
+      .def("add_call", &Executor::add_call)
+      .def("add_loop", &Executor::add_loop)
+      .def("run", run);
+}

@@ -1,0 +1,153 @@
+#include "pool.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <bit>
+#include <new>
+
+namespace ferrule {
+namespace {
+
+using namespace std::chrono_literals;
+
+// Waking a sleeping thread costs tens of microseconds, so workers stay up across the pause between
+// two decode steps. Past the first spins they yield, which leaves the core to anyone who needs it.
+constexpr int kSpins = 2000;
+constexpr auto kStayAwake = 2ms;
+constexpr auto kPollEvery = 100ms;
+
+void relax(int spins) {
+  if (spins >= kSpins) return std::this_thread::yield();
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+}  // namespace
+
+Pool::Pool(int threads, std::function<bool()> interrupted)
+    : count_(threads),
+      owner_(getpid()),
+      interrupted_(std::move(interrupted)),
+      crew_(std::make_unique<Crew>()),
+      shares_(threads),
+      next_poll_(Clock::now() + kPollEvery) {
+  try {
+    for (int worker = 1; worker < threads; ++worker)
+      crew_->threads.emplace_back(&Pool::serve, this, worker);
+  } catch (...) {
+    close();
+    throw;
+  }
+}
+
+void Pool::close() {
+  if (crew_ && getpid() != owner_) {
+    // A forked child has none of the threads, and the mutex may be held for good.
+    static_cast<void>(crew_.release());
+  } else if (crew_) {
+    closing_ = true;
+    announce();
+    for (auto& thread : crew_->threads) thread.join();
+    crew_.reset();
+  }
+  if (scratch_) munmap(scratch_, scratch_bytes_);
+  scratch_ = nullptr;
+  scratch_bytes_ = 0;
+}
+
+uint8_t* Pool::scratch(size_t bytes) {
+  if (bytes > scratch_bytes_) {
+    bytes = std::bit_ceil(bytes);  // Pages that are never touched cost nothing.
+    void* grown = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (grown == MAP_FAILED) throw std::bad_alloc();
+    if (scratch_) munmap(scratch_, scratch_bytes_);
+    scratch_ = static_cast<uint8_t*>(grown);
+    scratch_bytes_ = bytes;
+  }
+  return scratch_;
+}
+
+void Pool::run(int64_t tasks, Task task, const void* context) {
+  if (tasks == 1) return task(context, 0, 0);
+  task_ = task;
+  context_ = context;
+  unfinished_.store(tasks, std::memory_order_relaxed);
+  for (int worker = 0; worker < count_; ++worker) {
+    uint64_t first = (tasks * worker + count_ - 1) / count_;
+    uint64_t end = (tasks * (worker + 1) + count_ - 1) / count_;
+    shares_[worker].range.store(end << 32 | first, std::memory_order_release);
+  }
+  announce();
+  work(0);
+  for (int spins = 0; unfinished_.load(std::memory_order_acquire); spins += spins < kSpins)
+    relax(spins);
+  if (cancelled_.load(std::memory_order_relaxed)) {
+    cancelled_ = false;
+    throw Interrupted();
+  }
+}
+
+void Pool::announce() {
+  ++epoch_;
+  if (sleepers_ && crew_) {
+    std::lock_guard lock(crew_->mutex);
+    crew_->wake.notify_all();
+  }
+}
+
+void Pool::serve(int worker) {
+  for (uint32_t seen = epoch_; !closing_; seen = epoch_) {
+    work(worker);
+    await_job(seen);
+  }
+}
+
+void Pool::await_job(uint32_t seen) {
+  auto announced = [&] { return epoch_ != seen; };
+  for (int spins = 0; spins < kSpins; ++spins) {
+    if (announced()) return;
+    relax(spins);
+  }
+  for (auto until = Clock::now() + kStayAwake; Clock::now() < until; relax(kSpins))
+    if (announced()) return;
+  std::unique_lock lock(crew_->mutex);
+  ++sleepers_;
+  crew_->wake.wait(lock, announced);
+  --sleepers_;
+}
+
+// The job's fields are read only while a claimed task is unfinished, which keeps the job alive.
+void Pool::work(int worker) {
+  int64_t finished = 0;
+  for (int turn = 0; turn < count_; ++turn) {
+    for (int64_t task; (task = claim((worker + turn) % count_, turn == 0)) >= 0; ++finished) {
+      if (cancelled_.load(std::memory_order_relaxed)) continue;
+      task_(context_, task, worker);
+      if (worker == 0 && finished % 4 == 0) poll();
+    }
+  }
+  if (finished) unfinished_.fetch_sub(finished, std::memory_order_release);
+}
+
+int64_t Pool::claim(int share, bool own) {
+  auto& range = shares_[share].range;
+  for (uint64_t seen = range.load(std::memory_order_relaxed);;) {
+    uint32_t next = seen, end = seen >> 32;
+    if (next >= end) return -1;
+    uint64_t rest = own ? seen + 1 : seen - (uint64_t{1} << 32);
+    if (range.compare_exchange_weak(seen, rest, std::memory_order_acquire))
+      return own ? next : end - 1;
+  }
+}
+
+void Pool::poll() {
+  if (Clock::now() < next_poll_) return;
+  if (interrupted_()) cancelled_ = true;
+  next_poll_ = Clock::now() + kPollEvery;
+}
+
+}  // namespace ferrule

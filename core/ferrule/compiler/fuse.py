@@ -1,0 +1,104 @@
+"""Replaces runs of ops with one composite, where the device accepts it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+
+from ferrule.ir import Graph, Node, Tensor, Weight, add, cache_write, matmul, rms_norm, rope, swiglu
+from ferrule.ir.graph import Renamed
+from ferrule.ir.op import Op
+from ferrule.ir.ops import fused
+
+Replacements = dict[Tensor, Tensor]
+
+
+def _private(graph: Graph, tensor: Tensor, op: Op[...]) -> Node | None:
+    """The node that makes `tensor`, if it is an `op` and the tensor has just one reader."""
+    origin = tensor.origin
+    if isinstance(origin, Node) and origin.op is op and len(graph.readers[tensor]) == 1:
+        return origin
+    return None
+
+
+def _is_projection(node: Node | None) -> bool:
+    """Only a constant matrix is sure to be the same wherever the fused node is put."""
+    if node is None or node.op is not matmul:
+        return False
+    w = node.inputs[1]
+    return isinstance(w.origin, Weight) and len(w.shape) == 2
+
+
+def _norm_matmul(graph: Graph, node: Node, renamed: Renamed) -> Replacements | None:
+    if node.op is not rms_norm or not all(map(_is_projection, graph.readers[node.outputs[0]])):
+        return None
+    products = [reader for reader in graph.readers[node.outputs[0]] if reader]
+    inputs = [*map(renamed, node.inputs), *(product.inputs[1] for product in products)]
+    outputs = fused.norm_matmul.apply(inputs, node.attrs)
+    return dict(zip((product.outputs[0] for product in products), outputs, strict=True))
+
+
+def _norm_swiglu(graph: Graph, node: Node, renamed: Renamed) -> Replacements | None:
+    if node.op is not swiglu:
+        return None
+    gate, up = (_private(graph, tensor, fused.norm_matmul) for tensor in node.inputs)
+    if gate is None or gate is not up or len(gate.outputs) != 2 or _reads_state(gate):
+        return None
+    weights = [gate.inputs[2 + gate.outputs.index(tensor)] for tensor in node.inputs]
+    inputs = [*map(renamed, gate.inputs[:2]), *weights]
+    return {node.outputs[0]: fused.norm_swiglu.apply(inputs, gate.attrs)[0]}
+
+
+def _matmul_add(graph: Graph, node: Node, renamed: Renamed) -> Replacements | None:
+    if node.op is not add or node.inputs[0].type != node.inputs[1].type:
+        return None
+    for residual, term in (node.inputs, node.inputs[::-1]):
+        product = _private(graph, term, matmul)
+        if product and _is_projection(product) and not _reads_state(product):
+            x, w = product.inputs
+            return {node.outputs[0]: fused.matmul_add(renamed(x), renamed(residual), w)}
+    return None
+
+
+def _rope_write(graph: Graph, node: Node, renamed: Renamed) -> Replacements | None:
+    turn = _private(graph, node.inputs[1], rope) if node.op is cache_write else None
+    if turn is None or _reads_state(turn):
+        return None
+    (pool, _, slots), (x, cos, sin) = node.inputs, turn.inputs
+    inputs = [renamed(tensor) for tensor in (pool, x, slots, cos, sin)]
+    return {node.outputs[0]: fused.rope_write.apply(inputs, turn.attrs)[0]}
+
+
+def _reads_state(node: Node) -> bool:
+    """Such a node cannot be put off, since the state may be updated in between."""
+    return any(tensor.pool for tensor in node.inputs)
+
+
+FUSIONS = {
+    "norm_matmul": _norm_matmul,
+    "norm_swiglu": _norm_swiglu,
+    "matmul_add": _matmul_add,
+    "rope_write": _rope_write,
+}
+
+
+def fuse(graph: Graph, accepts: Callable[[Node], bool], disabled: Collection[str] = ()) -> Graph:
+    """Applies each of `FUSIONS` that is not `disabled`, in order."""
+    for name, match in FUSIONS.items():
+        if name not in disabled:
+            graph = _apply(graph, match, accepts)
+    return graph
+
+
+def _apply(
+    graph: Graph,
+    match: Callable[[Graph, Node, Renamed], Replacements | None],
+    accepts: Callable[[Node], bool],
+) -> Graph:
+    def rule(node: Node, renamed: Renamed) -> Replacements | None:
+        replacements = match(graph, node, renamed)
+        if replacements is None:
+            return None
+        origin = next(iter(replacements.values())).origin
+        return replacements if isinstance(origin, Node) and accepts(origin) else None
+
+    return graph.rewrite(rule)

@@ -1,0 +1,86 @@
+"""The graph of one step: a network over a paged KV cache, with all that varies as input."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ferrule import ir
+from ferrule.errors import GraphError, InputError, ModelError
+from ferrule.ir import I32, Dim, DType, Graph, Tensor
+from ferrule.models import find_architecture
+from ferrule.nn import Network, Settings, Weights
+from ferrule.weights import Checkpoint
+
+PAGE_SIZE = 32
+PAGES = Dim("pages", 2**31 // PAGE_SIZE)
+"""The length of every cache pool. Its limit keeps a slot number within an i32."""
+
+
+@dataclass(frozen=True)
+class CacheLayout:
+    dtype: DType
+    context: int
+
+    @property
+    def pages_per_sequence(self) -> int:
+        return -(-self.context // PAGE_SIZE)
+
+
+class PagedStep:
+    def __init__(self, tokens: Dim, sequences: Dim, layout: CacheLayout) -> None:
+        self.positions, self._sequences, self._ends, self._slots = (
+            ir.input(name, [tokens], I32) for name in ("positions", "sequences", "ends", "slots")
+        )
+        self._page_table = ir.input("page_table", [sequences, layout.pages_per_sequence], I32)
+        self._dtype = layout.dtype
+        self.updates: list[Tensor] = []
+
+    def attend(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, *, scale: float, window: int = 0
+    ) -> Tensor:
+        keys, values = self._write(f"keys.{layer}", k), self._write(f"values.{layer}", v)
+        batch = self._sequences, self.positions, self._ends, self._page_table
+        return ir.attention(q, *batch, keys, values, scale=scale, window=window)
+
+    def _write(self, name: str, x: Tensor) -> Tensor:
+        if x.width % self._dtype.block:
+            raise InputError(
+                f"A {self._dtype} cache needs a head size that is a multiple of "
+                f"{self._dtype.block}, and this model's is {x.width}. Use kv_type='f16'."
+            )
+        pool = ir.state(name, [PAGES, x.shape[1], PAGE_SIZE, x.width], self._dtype)
+        self.updates.append(ir.cache_write(pool, x, self._slots))
+        return self.updates[-1]
+
+
+def step_graph(network: Network, layout: CacheLayout, tokens: int, outputs: int) -> Graph:
+    """A step of up to `tokens` tokens, of which up to `outputs` get logits."""
+    batch = Dim("tokens", tokens)
+    # Every sequence in a step wants logits, but for one whose prompt is not finished.
+    step = PagedStep(batch, Dim("sequences", min(tokens, outputs + 1)), layout)
+    hidden = network.hidden(network.embed(ir.input("tokens", [batch], I32)), step)
+    wanted = ir.gather(hidden, ir.input("rows", [Dim("outputs", outputs)], I32))
+    return Graph({"logits": network.logits(wanted)}, step.updates)
+
+
+def load_network(checkpoint: Checkpoint) -> Network:
+    """The checkpoint's architecture, once its settings and tensors are shown to fit together."""
+    try:
+        name = checkpoint.metadata.get("general.architecture")
+        weights = Weights(checkpoint.tensors)
+        network = find_architecture(name)(Settings(checkpoint.metadata, str(name)), weights)
+        logits = step_graph(network, CacheLayout(ir.F32, 1), 1, 1).outputs["logits"]
+        if logits.width != network.vocabulary:
+            raise ModelError(f"it embeds {network.vocabulary} tokens but scores {logits.width}")
+        if unused := weights.unused():
+            raise ModelError(
+                f"{name} has no place for {len(unused)} of its tensors, such as {unused[0]}, and "
+                "ignoring them would give wrong answers"
+            )
+    except GraphError as error:
+        problem = f"its tensors and metadata disagree at {error}"
+    except ModelError as error:
+        problem = str(error)
+    else:
+        return network
+    raise ModelError(f"Cannot run {checkpoint.path}: {problem}.")

@@ -1,0 +1,125 @@
+"""The engine loop. Every way to generate drives this one."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections import deque
+from collections.abc import Generator, Iterable, Sequence
+
+import numpy as np
+
+from ferrule.engine.graphs import CacheLayout
+from ferrule.engine.options import KV_TYPES, LoadOptions
+from ferrule.engine.request import Request
+from ferrule.engine.results import Piece
+from ferrule.engine.runner import MAX_OUTPUTS, Chunk, Runner, Tokens
+from ferrule.errors import ContextError, InputError
+from ferrule.ir import Array
+from ferrule.nn import Network
+from ferrule.scheduler import Guard, Scheduler
+
+_MAX_ACTIVE = 32
+"""Sequences that hold cache pages at once. The rest of a batch waits its turn."""
+
+
+class Engine:
+    """A step holds the guard and nothing else does, so threads and streams take turns by steps."""
+
+    def __init__(self, network: Network, scheduler: Scheduler, options: LoadOptions) -> None:
+        self.context = options.context or network.context
+        self.vocabulary = network.vocabulary
+        self._chunk = options.prefill_chunk
+        layout = CacheLayout(KV_TYPES[options.kv_type], self.context)
+        self._runner = Runner(network, scheduler, layout, self._chunk)
+        self.placement = self._runner.placement
+        self.guard = Guard("model", self._runner.close)
+
+    def check_ids(self, ids: Iterable[object], what: str) -> list[int]:
+        checked = []
+        for token in ids:
+            if not isinstance(token, int | np.integer) or isinstance(token, bool):
+                raise InputError(f"{what} has {token!r:.40}, which is not a token id.")
+            if not 0 <= token < self.vocabulary:
+                raise InputError(
+                    f"{what} has token id {token}, outside this model's 0 to {self.vocabulary - 1}."
+                )
+            checked.append(int(token))
+        return checked
+
+    def check_prompt(self, prompt: object) -> list[int]:
+        listed = isinstance(prompt, Sequence) and not isinstance(prompt, str | bytes | bytearray)
+        if not (listed or (isinstance(prompt, np.ndarray) and prompt.ndim == 1)):
+            raise InputError(f"Expected a list of token ids, not {type(prompt).__name__}.")
+        assert isinstance(prompt, Sequence | np.ndarray)
+        if len(prompt) > self.context:
+            raise ContextError(
+                f"The prompt has {len(prompt):,} tokens and the context holds {self.context:,}. "
+                "Shorten it, or load the model with a larger context."
+            )
+        if not len(prompt):
+            raise InputError("The prompt is empty: the model needs at least one token.")
+        return self.check_ids(prompt, "The prompt")
+
+    def logits(self, ids: list[int]) -> Array:
+        sequence, length = Tokens(ids), min(self._chunk, MAX_OUTPUTS)
+        logits = np.empty((len(ids), self.vocabulary), np.float32)
+        try:
+            for rows in np.split(logits, range(length, len(ids), length)):
+                rows[:] = self.guard.call(
+                    self._runner.step, [Chunk(sequence, len(rows), len(rows))]
+                )
+        finally:
+            self._runner.release(sequence)
+        return logits
+
+    def stream(self, request: Request) -> Generator[Piece, None, None]:
+        shown = 0
+        with contextlib.closing(self.steps([request])) as steps:
+            for _ in steps:
+                if not request.finish_reason and shown < len(request.pieces):
+                    shown += 1
+                    yield Piece(request.pieces[-1])
+        yield Piece("".join(request.pieces[shown:]), request.result())
+
+    def steps(self, requests: Sequence[Request]) -> Generator[None, None, None]:
+        """Runs the requests together, pausing after each step."""
+        waiting = deque(request for request in requests if not request.finish_reason)
+        active: list[Request] = []
+        try:
+            while waiting or active:
+                while waiting and len(active) < _MAX_ACTIVE:
+                    active.append(waiting.popleft())
+                self._step(active)
+                for request in active:
+                    if request.finish_reason:
+                        self._runner.release(request.sequence)
+                active = [request for request in active if not request.finish_reason]
+                yield
+        finally:
+            for request in active:
+                self._runner.release(request.sequence)
+
+    def _step(self, active: Sequence[Request]) -> None:
+        """Requests come in order of arrival, so the ones that decode go first, and prompts fill
+        what room is left."""
+        started, room = time.perf_counter(), self._chunk
+        batch: list[tuple[Request, bool]] = []
+        chunks = []
+        for request in active:
+            if not room:
+                break
+            count = min(request.pending, room)
+            room -= count
+            chunks.append(Chunk(request.sequence, count, int(count == request.pending)))
+            batch.append((request, request.decoding))
+        rows = iter(self.guard.call(self._runner.step, chunks))
+        for request, _ in batch:
+            if not request.pending:
+                request.advance(next(rows))
+        seconds = time.perf_counter() - started
+        for request, decoding in batch:
+            if decoding:
+                request.decode_seconds += seconds
+            else:
+                request.prompt_seconds += seconds

@@ -1,0 +1,141 @@
+"""A loaded model: text and options in, results out."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, Self, overload
+
+from ferrule.engine.loop import Engine
+from ferrule.engine.options import GenerationOptions, parse
+from ferrule.engine.request import Request
+from ferrule.engine.results import Piece, Result
+from ferrule.errors import InputError
+from ferrule.ir import Array
+from ferrule.scheduler import Placement
+from ferrule.text import ChatTemplate, Tokenizer
+from ferrule.weights import Checkpoint
+
+Prompt = str | Sequence[int]
+Messages = Sequence[Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    shape: tuple[int, ...]
+    """In NumPy's order: a matrix is (output rows, input columns)."""
+    type: str
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    path: Path
+    architecture: str
+    file_type: str
+    context: int
+    vocabulary: int
+    metadata: Mapping[str, Any] = field(repr=False)
+    tensors: Mapping[str, TensorInfo] = field(repr=False)
+
+
+class Model:
+    """Made by `runtime.load`. Threads may share one: they take turns, a step at a time."""
+
+    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, engine: Engine) -> None:
+        self._engine = engine
+        self._tokenizer = tokenizer
+        self._template = ChatTemplate(checkpoint.metadata, tokenizer)
+        self.placement: Placement = engine.placement
+        self.info = ModelInfo(
+            checkpoint.path,
+            checkpoint.metadata["general.architecture"],
+            checkpoint.file_type,
+            engine.context,
+            engine.vocabulary,
+            checkpoint.metadata,
+            {
+                name: TensorInfo(w.shape, w.dtype.name, w.nbytes)
+                for name, w in checkpoint.tensors.items()
+            },
+        )
+
+    @overload
+    def generate(
+        self, prompt: Prompt, *, stream: Literal[False] = False, **options: Any
+    ) -> Result: ...
+    @overload
+    def generate(
+        self, prompt: Prompt, *, stream: Literal[True], **options: Any
+    ) -> Iterator[Piece]: ...
+    def generate(
+        self, prompt: Prompt, *, stream: bool = False, **options: Any
+    ) -> Result | Iterator[Piece]:
+        """Continues a text or a list of token ids, with no chat template."""
+        return self._answer(prompt, stream, options)
+
+    @overload
+    def chat(
+        self, messages: Messages, *, stream: Literal[False] = False, **options: Any
+    ) -> Result: ...
+    @overload
+    def chat(
+        self, messages: Messages, *, stream: Literal[True], **options: Any
+    ) -> Iterator[Piece]: ...
+    def chat(
+        self, messages: Messages, *, stream: bool = False, **options: Any
+    ) -> Result | Iterator[Piece]:
+        """Answers a conversation, laid out by the model's own chat template."""
+        return self._answer(self._template.encode(messages), stream, options)
+
+    def generate_batch(self, prompts: Sequence[Prompt], **options: Any) -> list[Result]:
+        """Continues several prompts together, which is faster than one by one."""
+        if isinstance(prompts, str) or not isinstance(prompts, Sequence):
+            raise InputError("generate_batch takes a list of prompts; for one, use generate.")
+        requests = self._requests(prompts, options)
+        for _ in self._engine.steps(requests):
+            pass
+        return [request.result() for request in requests]
+
+    def tokenize(
+        self, text: str, add_special: bool = True, parse_special: bool = True
+    ) -> list[int]:
+        return self._tokenizer.encode(text, add_special, parse_special)
+
+    def detokenize(self, ids: Sequence[int]) -> str:
+        return self._tokenizer.decode(ids)
+
+    def logits(self, ids: Sequence[int]) -> Array:
+        """float32[len(ids), vocabulary]: row i scores the token after `ids[i]`."""
+        return self._engine.logits(self._engine.check_prompt(ids))
+
+    def close(self) -> None:
+        """Frees the weights, the cache and the threads."""
+        self._engine.guard.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _answer(
+        self, prompt: Prompt, stream: bool, options: Mapping[str, Any]
+    ) -> Result | Iterator[Piece]:
+        if stream:
+            return self._engine.stream(*self._requests([prompt], options))
+        return self.generate_batch([prompt], **options)[0]
+
+    def _requests(self, prompts: Sequence[Prompt], given: Mapping[str, Any]) -> list[Request]:
+        """All is checked here, so a stream fails when it is asked for, not when it is read."""
+        engine, options = self._engine, parse(GenerationOptions, given)
+        engine.guard.check()
+        engine.check_ids(options.logit_bias or (), "logit_bias")
+        encoded = (
+            self.tokenize(prompt) if isinstance(prompt, str) else prompt for prompt in prompts
+        )
+        return [
+            Request(engine.check_prompt(ids), options, self._tokenizer, engine.context)
+            for ids in encoded
+        ]

@@ -1,0 +1,127 @@
+"""The options of loading and of generating, checked where they enter."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from numbers import Integral, Real
+from typing import Any, TypeVar
+
+from ferrule.errors import InputError
+from ferrule.ir.dtypes import WRITABLE
+
+MAX_THREADS = 1024
+MAX_CONTEXT = 1 << 24
+"""Positions are exact in float32 up to here."""
+MAX_CHUNK = 8192
+
+KV_TYPES = {dtype.name: dtype for dtype in WRITABLE}
+
+
+@dataclass(frozen=True)
+class CompileOptions:
+    threads: int | None = None
+    strict: bool = False
+    deterministic: bool = False
+
+    def __post_init__(self) -> None:
+        _integer(self, "threads", 1, MAX_THREADS, optional=True)
+        _flags(self, "strict", "deterministic")
+
+
+@dataclass(frozen=True)
+class LoadOptions(CompileOptions):
+    context: int | None = None
+    kv_type: str = "f16"
+    prefill_chunk: int = 512
+    quantize: str | None = None
+    progress: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _integer(self, "context", 1, MAX_CONTEXT, optional=True)
+        _integer(self, "prefill_chunk", 1, MAX_CHUNK)
+        _flags(self, "progress")
+        kv_type = str(self.kv_type).lower()
+        _require(kv_type in KV_TYPES, "kv_type", self.kv_type, f"one of {', '.join(KV_TYPES)}")
+        object.__setattr__(self, "kv_type", kv_type)
+
+
+@dataclass(frozen=True)
+class GenerationOptions:
+    max_tokens: int | None = None
+    temperature: float = 0.8
+    top_k: int = 40
+    top_p: float = 0.95
+    min_p: float = 0.05
+    seed: int | None = None
+    stop: str | Sequence[str] | None = None
+    ignore_eos: bool = False
+    repeat_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repeat_last_n: int = 64
+    logit_bias: Mapping[int, float] | None = None
+
+    def __post_init__(self) -> None:
+        _integer(self, "max_tokens", 0, optional=True)
+        _integer(self, "top_k", 0)
+        _integer(self, "seed", 0, optional=True)
+        _integer(self, "repeat_last_n", 0)
+        _number(self, "temperature", 0, 1000)
+        _number(self, "top_p", 0, 1)
+        _number(self, "min_p", 0, 1)
+        _number(self, "repeat_penalty", 0.001, 1000)
+        _number(self, "presence_penalty", -1000, 1000)
+        _number(self, "frequency_penalty", -1000, 1000)
+        _flags(self, "ignore_eos")
+        bias = {} if self.logit_bias is None else self.logit_bias
+        _require(
+            isinstance(bias, Mapping)
+            and all(isinstance(value, Real) and float(value) <= 1e30 for value in bias.values()),
+            "logit_bias",
+            bias,
+            "a mapping from token ids to finite numbers or -inf",
+        )
+
+
+Options = TypeVar("Options", bound=CompileOptions | GenerationOptions)
+
+
+def parse(kind: type[Options], given: Mapping[str, Any]) -> Options:
+    known = [field.name for field in fields(kind)]
+    for name in given.keys() - known:
+        raise InputError(f"There is no option {name!r} here. The options are: {', '.join(known)}.")
+    return kind(**given)
+
+
+def _require(condition: bool, name: str, value: object, wanted: str) -> None:
+    if not condition:
+        raise InputError(f"{name} must be {wanted}, not {value!r:.80}.")
+
+
+def _integer(
+    options: object, name: str, low: int, high: int = 2**64 - 1, optional: bool = False
+) -> None:
+    value = getattr(options, name)
+    if value is not None or not optional:
+        valid = (
+            isinstance(value, Integral)
+            and not isinstance(value, bool)
+            and low <= int(value) <= high
+        )
+        _require(valid, name, value, f"an integer from {low} to {high}")
+        object.__setattr__(options, name, int(value))
+
+
+def _number(options: object, name: str, low: float, high: float) -> None:
+    value = getattr(options, name)
+    valid = isinstance(value, Real) and low <= float(value) <= high
+    _require(valid, name, value, f"a number from {low} to {high}")
+    object.__setattr__(options, name, float(value))
+
+
+def _flags(options: object, *names: str) -> None:
+    for name in names:
+        value = getattr(options, name)
+        _require(isinstance(value, Integral) and value in (0, 1), name, value, "True or False")

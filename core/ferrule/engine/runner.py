@@ -1,0 +1,112 @@
+"""Runs steps: hands out cache pages, lays a ragged batch out as arrays, and picks its plan."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ferrule.engine.graphs import PAGE_SIZE, PAGES, CacheLayout, step_graph
+from ferrule.ir import Array
+from ferrule.nn import Network
+from ferrule.scheduler import Plan, Scheduler
+
+MAX_OUTPUTS = 128
+"""The most rows of logits in a step. It bounds the arena, since a row is the whole vocabulary."""
+
+_SMALL_BATCH = 16
+_FIRST_PAGES = 32
+
+
+@dataclass(eq=False)
+class Tokens:
+    """A sequence, of which the first `cached` tokens are in the cache."""
+
+    ids: list[int]
+    cached: int = 0
+    pages: list[int] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A sequence's next `count` tokens, of which the last `outputs` get logits."""
+
+    sequence: Tokens
+    count: int
+    outputs: int
+
+
+class Runner:
+    def __init__(
+        self, network: Network, scheduler: Scheduler, layout: CacheLayout, chunk: int
+    ) -> None:
+        self._network: Network | None = network
+        self._scheduler = scheduler
+        self._layout = layout
+        self._chunk = chunk
+        self._free: list[int] = []
+        self._pages = 0
+        self._grow(_FIRST_PAGES)
+        self.placement = self._plan(1, 1).placement
+        self._plan(chunk, 1)
+
+    def step(self, chunks: Sequence[Chunk]) -> Array:
+        """Gives the logits that the chunks want, in order."""
+        tokens: list[int] = []
+        rows: list[int] = []
+        sequences: list[int] = []
+        positions: list[int] = []
+        slots: list[int] = []
+        table = np.zeros((len(chunks), self._layout.pages_per_sequence), np.int32)
+        for index, chunk in enumerate(chunks):
+            sequence = chunk.sequence
+            span = range(sequence.cached, sequence.cached + chunk.count)
+            pages = self._reserve(sequence, span.stop)
+            table[index, : len(pages)] = pages
+            tokens += sequence.ids[span.start : span.stop]
+            rows += range(len(tokens) - chunk.outputs, len(tokens))
+            sequences += [index] * chunk.count
+            positions += span
+            slots += [pages[at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE for at in span]
+        columns = np.array([tokens, sequences, positions, slots], np.int32)
+        inputs = dict(zip(("tokens", "sequences", "positions", "slots"), columns, strict=True))
+        inputs.update(ends=columns[2] + 1, page_table=table, rows=np.array(rows, np.int32))
+        logits = self._scheduler.run(self._plan(len(tokens), len(rows)), inputs)["logits"]
+        for chunk in chunks:
+            chunk.sequence.cached += chunk.count
+        return logits
+
+    def release(self, sequence: Tokens) -> None:
+        """Needs no lock, so a dropped stream may call it from any thread, at any moment."""
+        pages, sequence.pages, sequence.cached = sequence.pages, [], 0
+        self._free.extend(reversed(pages))
+
+    def close(self) -> None:
+        self._scheduler.close()
+        self._network = None  # Its weights keep the file mapped.
+
+    def _reserve(self, sequence: Tokens, length: int) -> list[int]:
+        while len(sequence.pages) * PAGE_SIZE < length:
+            if not self._free:
+                self._grow(2 * self._pages)
+            sequence.pages.append(self._free.pop())
+        return sequence.pages
+
+    def _grow(self, pages: int) -> None:
+        self._scheduler.grow(PAGES.name, pages)
+        added, self._pages = range(self._pages, pages), pages
+        self._free.extend(reversed(added))
+
+    def _plan(self, tokens: int, outputs: int) -> Plan:
+        """Plans are keyed on the buckets of these two counts, and never on the cache's length."""
+        network, tokens = self._network, _bucket(tokens, self._chunk)
+        assert network
+        outputs = _bucket(outputs, min(tokens, MAX_OUTPUTS))
+        return self._scheduler.plan(
+            (tokens, outputs), lambda: step_graph(network, self._layout, tokens, outputs)
+        )
+
+
+def _bucket(count: int, most: int) -> int:
+    return 1 if count <= 1 else min(_SMALL_BATCH, most) if count <= _SMALL_BATCH else most

@@ -1,0 +1,99 @@
+"""Picks the next token: bias, penalties, top-k, top-p, min-p, temperature, in that order."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import secrets
+import struct
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from ferrule.engine.options import GenerationOptions
+from ferrule.errors import InputError, ModelError
+from ferrule.ir import Array
+
+_COLUMNS = 1024
+
+
+class Sampler:
+    """Keeps no state: a draw depends on the seed and the position alone, so neither batching nor
+    rolling back can change it."""
+
+    def __init__(self, options: GenerationOptions) -> None:
+        self._options = options
+        self._seed = secrets.randbits(64) if options.seed is None else options.seed
+        bias = options.logit_bias or {}
+        self._biased = np.array(list(bias), np.intp)
+        self._bias = np.array(list(bias.values()), np.float32)
+        self._penalizes = options.repeat_last_n > 0 and (
+            options.repeat_penalty != 1 or options.presence_penalty or options.frequency_penalty
+        )
+
+    def pick(self, logits: Array, history: Sequence[int]) -> int:
+        """The token that follows `history`. `logits` is changed."""
+        if len(self._biased):
+            logits[self._biased] += self._bias
+        if self._penalizes:
+            self._penalize(logits, history[-self._options.repeat_last_n :])
+        best = int(logits.argmax())
+        peak = float(logits[best])
+        if peak == -math.inf and len(self._biased):
+            raise InputError("logit_bias forbids every token.")
+        if not math.isfinite(peak):
+            raise ModelError(
+                f"The model's logits at position {len(history)} are not finite. Its file may be "
+                "damaged, or its values too large for the cache: try kv_type='f32'."
+            )
+        if self._options.temperature == 0:
+            return best
+        ids = self._candidates(logits, peak)
+        with np.errstate(over="ignore"):
+            weights = np.exp((logits[ids].astype(np.float64) - peak) / self._options.temperature)
+        bounds = weights.cumsum()
+        return int(ids[bounds.searchsorted(self._uniform(len(history)) * bounds[-1], "right")])
+
+    def _penalize(self, logits: Array, recent: Sequence[int]) -> None:
+        options, counts = self._options, Counter(recent)
+        ids, times = list(counts), np.array(list(counts.values()))
+        seen = logits[ids]
+        seen = np.where(seen > 0, seen / options.repeat_penalty, seen * options.repeat_penalty)
+        logits[ids] = seen - times * options.frequency_penalty - options.presence_penalty
+
+    def _candidates(self, logits: Array, peak: float) -> Array:
+        """The ids that pass the filters. Only those that might are sorted, never the vocabulary."""
+        top_k, top_p, min_p = self._options.top_k, self._options.top_p, self._options.min_p
+        floor = peak + math.log(min_p) if min_p else -math.inf
+        if 0 < top_k < len(logits):
+            ids = _descending(logits, _top_k_floor(logits, top_k))[:top_k]
+            odds = np.exp(logits[ids] - peak, dtype=np.float64)
+            total = odds.sum()
+        elif top_p < 1:
+            total = np.exp(logits - peak).sum(dtype=np.float64)
+            # All the tokens that are less likely than this cannot add up to 1 - top_p.
+            negligible = peak + min(math.log((1 - top_p) * total / len(logits)), 0)
+            ids = _descending(logits, max(floor, negligible))
+            odds = np.exp(logits[ids] - peak, dtype=np.float64)
+        else:
+            return np.flatnonzero(logits >= floor)
+        if top_p < 1:
+            ids = ids[: odds.cumsum().searchsorted(top_p * total) + 1]
+        return ids[logits[ids] >= floor]
+
+    def _uniform(self, position: int) -> float:
+        digest = hashlib.blake2b(struct.pack("<QQ", self._seed, position), digest_size=8).digest()
+        return (int.from_bytes(digest, "little") >> 11) / 2**53
+
+
+def _top_k_floor(logits: Array, k: int) -> float:
+    """A value that `k` logits reach, and few more: the kth largest of some columns' peaks."""
+    if k <= _COLUMNS // 4 and len(logits) >= _COLUMNS:
+        logits = logits[: len(logits) // _COLUMNS * _COLUMNS].reshape(-1, _COLUMNS).max(0)
+    return float(np.partition(logits, -k)[-k])
+
+
+def _descending(logits: Array, floor: float) -> Array:
+    ids = np.flatnonzero(logits >= floor)
+    return ids[np.argsort(-logits[ids], kind="stable")]

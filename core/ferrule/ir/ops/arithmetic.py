@@ -1,0 +1,143 @@
+"""The primitives that compute: element-wise ops, reductions and the matrix product."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ferrule.ir.dtypes import F32, I32, Array, DType
+from ferrule.ir.op import Op, computed_type, op, require, require_floats
+from ferrule.ir.tensor import Dim, Shape, Tensor, TensorType
+
+
+def _broadcast(*tensors: Tensor) -> Shape:
+    shape: list[int | Dim] = []
+    for sizes in itertools.zip_longest(*(tensor.shape[::-1] for tensor in tensors), fillvalue=1):
+        stretched = set(sizes) - {1}
+        require(len(stretched) <= 1, "the shapes do not broadcast")
+        shape.append(stretched.pop() if stretched else 1)
+    return tuple(shape[::-1])
+
+
+def _unary(name: str, function: Callable[..., Any]) -> Op[[Tensor]]:
+    def rule(x: Tensor, /) -> TensorType:
+        require_floats(x)
+        return x.type
+
+    declared = Op(name, rule, rowwise=slice(1))
+    declared.reference(function)
+    return declared
+
+
+def _binary(
+    name: str, function: Callable[..., Any], result: DType | None = None
+) -> Op[[Tensor, Tensor]]:
+    def rule(a: Tensor, b: Tensor, /) -> TensorType:
+        dtype = computed_type(a, b)
+        return TensorType(result or dtype, _broadcast(a, b))
+
+    declared = Op(name, rule, rowwise=slice(2))
+    declared.reference(function)
+    return declared
+
+
+def _reduction(name: str, function: Callable[[Array, int], Array]) -> Op[...]:
+    def rule(x: Tensor, *, axis: int = -1) -> TensorType:
+        """Reduces `axis` to length 1."""
+        shape = list(x.shape)
+        shape[normal_axis(x, axis)] = 1
+        return TensorType(computed_type(x), tuple(shape))
+
+    declared = Op(name, rule)
+    declared.reference(lambda x, *, axis: function(x, axis))
+    return declared
+
+
+def normal_axis(x: Tensor, axis: int) -> int:
+    require(-len(x.shape) <= axis < len(x.shape), f"there is no axis {axis}")
+    return axis % len(x.shape)
+
+
+def _divide(a: Array, b: Array) -> Array:
+    """Integers round down, and give 0 for a divisor of 0."""
+    return a // b if a.dtype == np.int32 else a / b
+
+
+def _largest(x: Array, axis: int) -> Array:
+    lowest = np.iinfo(np.int32).min if x.dtype == np.int32 else -np.inf
+    return np.asarray(x.max(axis, keepdims=True, initial=lowest))
+
+
+exp = _unary("exp", np.exp)
+log = _unary("log", np.log)
+sqrt = _unary("sqrt", np.sqrt)
+sin = _unary("sin", np.sin)
+cos = _unary("cos", np.cos)
+
+add = _binary("add", np.add)
+sub = _binary("sub", np.subtract)
+mul = _binary("mul", np.multiply)
+div = _binary("div", _divide)
+maximum = _binary("maximum", np.maximum)
+less = _binary("less", np.less, I32)
+
+reduce_sum = _reduction("reduce_sum", lambda x, axis: x.sum(axis, keepdims=True))
+reduce_max = _reduction("reduce_max", _largest)
+
+
+@op(rowwise=slice(3))
+def where(condition: Tensor, a: Tensor, b: Tensor) -> TensorType:
+    """`a` where `condition` is not 0, and `b` elsewhere."""
+    require(condition.dtype is I32, "the condition must be i32")
+    return TensorType(computed_type(a, b), _broadcast(condition, a, b))
+
+
+where.reference(np.where)
+
+
+@op(rowwise=slice(1))
+def cast(x: Tensor, *, dtype: DType) -> TensorType:
+    """Any type to f32, or f32 to i32, toward zero."""
+    require(dtype is F32 or (x.dtype, dtype) == (F32, I32), f"cannot cast {x.dtype} to {dtype}")
+    return TensorType(dtype, x.shape)
+
+
+@cast.reference
+def _(x: Array, *, dtype: DType) -> Array:
+    return x.astype(np.int32 if dtype is I32 else np.float32)
+
+
+@op(matrices=slice(1, 2), rowwise=slice(1))
+def matmul(x: Tensor, w: Tensor) -> TensorType:
+    """x[..., m, k] times the transpose of w[n, k], of any weight type, or of w[..., n, k].
+
+    Against a block format, a backend may round each row of `x` to int8 in blocks.
+    """
+    require_floats(x)
+    require(w.dtype is not I32 and len(w.shape) >= 2, "w must be a matrix of weights")
+    require(x.shape and x.shape[-1] == w.shape[-1], "the last axes differ")
+    if len(w.shape) > 2:
+        require(x.shape[:-2] == w.shape[:-2], "the batch axes differ")
+    return TensorType(F32, (*x.shape[:-1], w.shape[-2]))
+
+
+@matmul.reference
+def _(x: Array, w: Array) -> Array:
+    return np.asarray(x.astype(np.float64) @ w.swapaxes(-1, -2))
+
+
+@op()
+def top_k(x: Tensor, *, k: int) -> TensorType:
+    """The indices of each row's `k` largest values, largest first; of equals, the earliest."""
+    require_floats(x)
+    require(x.shape and not isinstance(x.shape[-1], Dim), "the last axis needs a fixed length")
+    require(1 <= k <= x.width, f"k={k} is out of range")
+    return TensorType(I32, (*x.shape[:-1], k))
+
+
+@top_k.reference
+def _(x: Array, *, k: int) -> Array:
+    return np.argsort(-x, axis=-1, kind="stable")[..., :k]

@@ -1,0 +1,88 @@
+"""Composites that work on each token by itself: the norm, the gate and rotary positions."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ferrule.ir.dtypes import Array
+from ferrule.ir.op import op, require, require_floats
+from ferrule.ir.ops.arithmetic import exp, reduce_sum, sqrt
+from ferrule.ir.ops.movement import concat, narrow
+from ferrule.ir.tensor import Tensor, TensorType
+
+
+@op(rowwise=slice(1))
+def rms_norm(x: Tensor, gain: Tensor, *, eps: float) -> TensorType:
+    require_floats(x, gain)
+    require(x.shape and gain.shape == (x.width,), "the gain must be as long as a row")
+    return x.type
+
+
+@rms_norm.reference
+def _(x: Array, gain: Array, *, eps: float) -> Array:
+    mean_square = np.square(x, dtype=np.float64).mean(-1, keepdims=True)
+    return np.asarray(x / np.sqrt(mean_square + eps) * gain)
+
+
+@rms_norm.decomposition
+def _(x: Tensor, gain: Tensor, *, eps: float) -> Tensor:
+    return x / sqrt(reduce_sum(x * x) / x.width + eps) * gain
+
+
+@op(rowwise=slice(2))
+def swiglu(gate: Tensor, up: Tensor) -> TensorType:
+    """silu(gate) * up."""
+    require_floats(gate, up)
+    require(gate.shape == up.shape, "the shapes differ")
+    return gate.type
+
+
+@swiglu.reference
+def _(gate: Array, up: Array) -> Array:
+    return np.asarray(gate / (1 + np.exp(-gate.astype(np.float64))) * up)
+
+
+@swiglu.decomposition
+def _(gate: Tensor, up: Tensor) -> Tensor:
+    return gate / (1 + exp(-gate)) * up
+
+
+@op(rowwise=slice(3))
+def rope(x: Tensor, cos: Tensor, sin: Tensor, *, adjacent: bool, offset: int = 0) -> TensorType:
+    """Rotates n pairs of each head of x[tokens, heads, head_dim], from `offset` on.
+
+    `cos` and `sin` are [tokens, n]: every layer shares them, and they hold whatever scaling the
+    model uses. Pair i is (2i, 2i + 1) if `adjacent`, and (i, i + n) if not.
+    """
+    require_floats(x, cos, sin)
+    require(len(x.shape) == 3, "x must be [tokens, heads, head_dim]")
+    require(len(cos.shape) == 2 and cos.shape == sin.shape, "cos and sin must be [tokens, pairs]")
+    require(cos.shape[0] == x.shape[0], "the token counts differ")
+    require(0 <= offset <= x.width - 2 * cos.width, "the pairs do not fit in a head")
+    return x.type
+
+
+@rope.reference
+def _(x: Array, cos: Array, sin: Array, *, adjacent: bool, offset: int) -> Array:
+    pairs = cos.shape[-1]
+    first = offset + np.arange(pairs) * (2 if adjacent else 1)
+    second = first + (1 if adjacent else pairs)
+    turned = (x[..., first] + 1j * x[..., second]) * (cos + 1j * sin)[:, None]
+    result = x.copy()
+    result[..., first], result[..., second] = turned.real, turned.imag
+    return result
+
+
+@rope.decomposition
+def _(x: Tensor, cos: Tensor, sin: Tensor, *, adjacent: bool, offset: int) -> Tensor:
+    tokens, heads, _ = x.shape
+    pairs, stop = cos.width, offset + 2 * cos.width
+    # The two members of a pair get an axis of their own.
+    axis, paired, angles = (3, (pairs, 2), (pairs, 1)) if adjacent else (2, (2, pairs), (1, pairs))
+    inner = narrow(x, start=offset, stop=stop).reshape(tokens, heads, *paired)
+    a, b = (narrow(inner, start=i, stop=i + 1, axis=axis) for i in range(2))
+    cos, sin = cos.reshape(tokens, 1, *angles), sin.reshape(tokens, 1, *angles)
+    turned = concat(a * cos - b * sin, a * sin + b * cos, axis=axis)
+    before = [narrow(x, start=0, stop=offset)] if offset else []
+    after = [narrow(x, start=stop, stop=x.width)] if stop < x.width else []
+    return concat(*before, turned.reshape(tokens, heads, 2 * pairs), *after)

@@ -1,0 +1,115 @@
+"""The primitives that move values. Each gives a new value: there are no views."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from ferrule.ir.dtypes import F32, I32, WRITABLE, Array
+from ferrule.ir.op import computed_type, op, require, require_floats
+from ferrule.ir.ops.arithmetic import normal_axis
+from ferrule.ir.tensor import Dim, Shape, Tensor, TensorType
+
+
+def _fixed_axis(x: Tensor, axis: int) -> int:
+    axis = normal_axis(x, axis)
+    require(not isinstance(x.shape[axis], Dim), f"axis {axis} needs a fixed length")
+    return axis
+
+
+def _resized(x: Tensor, axis: int, length: int) -> Shape:
+    return (*x.shape[:axis], length, *x.shape[axis + 1 :])
+
+
+@op()
+def reshape(x: Tensor, *, shape: Shape) -> TensorType:
+    """The same values in row-major order. A run-time length must stay the first axis."""
+    result = TensorType(computed_type(x), tuple(shape))
+    require(x.pool is None, "a state keeps its shape")
+    require(result.dim == x.type.dim, f"{result} does not keep the run-time length")
+    require(math.prod(result.bounds) == math.prod(x.type.bounds), f"{result} has another size")
+    return result
+
+
+@reshape.reference
+def _(x: Array, *, shape: Shape) -> Array:
+    return x.reshape([len(x) if isinstance(size, Dim) else size for size in shape])
+
+
+@op()
+def transpose(x: Tensor, *, axes: tuple[int, ...]) -> TensorType:
+    """Axis i of the result is axis `axes[i]` of `x`."""
+    require(sorted(axes) == list(range(len(x.shape))), f"{axes} is no permutation of the axes")
+    return TensorType(computed_type(x), tuple(x.shape[axis] for axis in axes))
+
+
+@transpose.reference
+def _(x: Array, *, axes: tuple[int, ...]) -> Array:
+    return x.transpose(axes)
+
+
+@op()
+def narrow(x: Tensor, *, start: int, stop: int, axis: int = -1) -> TensorType:
+    """The slice `start:stop` of one axis."""
+    axis = _fixed_axis(x, axis)
+    require(0 <= start < stop <= x.type.bounds[axis], f"{start}:{stop} is out of range")
+    return TensorType(computed_type(x), _resized(x, axis, stop - start))
+
+
+@narrow.reference
+def _(x: Array, *, start: int, stop: int, axis: int) -> Array:
+    return x.take(range(start, stop), axis)
+
+
+@op()
+def concat(*parts: Tensor, axis: int = -1) -> TensorType:
+    require(parts, "needs at least one tensor")
+    axis = _fixed_axis(parts[0], axis)
+    others = {_resized(part, _fixed_axis(part, axis), 1) for part in parts}
+    require(len(others) == 1, "the other axes differ")
+    length = sum(part.type.bounds[axis] for part in parts)
+    return TensorType(computed_type(*parts), _resized(parts[0], axis, length))
+
+
+@concat.reference
+def _(*parts: Array, axis: int) -> Array:
+    return np.concatenate(parts, axis)
+
+
+@op()
+def gather(table: Tensor, indices: Tensor, *, axis: int = 0) -> TensorType:
+    """NumPy's `take`, decoded to f32 unless the table is i32. An index must be in range."""
+    axis = normal_axis(table, axis)
+    require(indices.dtype is I32, "the indices must be i32")
+    require(
+        not table.dtype.quantized or axis < len(table.shape) - 1,
+        "a block format is gathered in whole rows",
+    )
+    shape = (*table.shape[:axis], *indices.shape, *table.shape[axis + 1 :])
+    return TensorType(I32 if table.dtype is I32 else F32, shape)
+
+
+@gather.reference
+def _(table: Array, indices: Array, *, axis: int) -> Array:
+    return np.asarray(table.take(indices, axis))
+
+
+@op(updates=True)
+def scatter(pool: Tensor, indices: Tensor, rows: Tensor) -> TensorType:
+    """Stores `rows[i]` as row `indices[i]` of the pool, taken as a flat list of its last-axis rows.
+
+    An index must be in range, and must not repeat.
+    """
+    require_floats(rows)
+    require(pool.dtype in WRITABLE and len(pool.shape) >= 2, f"cannot store rows in {pool}")
+    require(indices.dtype is I32, "the indices must be i32")
+    require(rows.shape == (*indices.shape, pool.width), "needs one row for each index")
+    return pool.type
+
+
+@scatter.reference
+def _(pool: Array, indices: Array, rows: Array) -> Array:
+    updated = pool.copy()
+    updated.reshape(-1, pool.shape[-1])[indices] = rows
+    return updated

@@ -1,0 +1,47 @@
+"""Architectures by their GGUF names: the bundled ones, and any from `ferrule.architectures`."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Mapping
+
+import pluggy
+
+from ferrule.errors import ModelError
+from ferrule.models.llama import Llama
+from ferrule.nn import Network, Settings, Weights
+from ferrule.plugin.hooks import PROJECT, hookimpl, hookspec
+
+ENTRY_POINT = "ferrule.architectures"
+
+Architecture = Callable[[Settings, Weights], Network]
+
+
+@hookspec
+@hookimpl
+def ferrule_architectures() -> Mapping[str, Architecture]:
+    """Gives architectures by the value of `general.architecture`."""
+    return {"llama": Llama}
+
+
+@functools.cache
+def _architectures() -> dict[str, Architecture]:
+    manager = pluggy.PluginManager(PROJECT)
+    manager.add_hookspecs(sys.modules[__name__])
+    manager.register(sys.modules[__name__])
+    manager.load_setuptools_entrypoints(ENTRY_POINT)
+    return {
+        name: build
+        for table in manager.hook.ferrule_architectures()
+        for name, build in table.items()
+    }
+
+
+def find_architecture(name: object) -> Architecture:
+    if not isinstance(name, str):
+        raise ModelError("its metadata has no general.architecture")
+    if name not in _architectures():
+        known = ", ".join(sorted(_architectures()))
+        raise ModelError(f"its architecture is {name!r:.60}, and Ferrule runs only: {known}")
+    return _architectures()[name]

@@ -1,0 +1,18 @@
+"""What architectures are written with."""
+
+from ferrule.nn.layers import linear, rms_norm, swiglu
+from ferrule.nn.parameters import Settings, Weights
+from ferrule.nn.rotary import Rope, Rotation
+from ferrule.nn.step import Network, Step
+
+__all__ = [
+    "Network",
+    "Rope",
+    "Rotation",
+    "Settings",
+    "Step",
+    "Weights",
+    "linear",
+    "rms_norm",
+    "swiglu",
+]

@@ -1,0 +1,90 @@
+"""A checkpoint as an architecture sees it: checked settings, and weights by name."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ferrule import ir
+from ferrule.errors import ModelError
+from ferrule.ir import Tensor, Weight
+
+_MAX_COUNT = 1 << 24
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The metadata under an architecture's prefix. A key with no default must be there."""
+
+    metadata: Mapping[str, Any]
+    architecture: str
+
+    def __contains__(self, key: str) -> bool:
+        return f"{self.architecture}.{key}" in self.metadata
+
+    def count(self, key: str, default: int | None = None, least: int = 1) -> int:
+        def valid(value: Any) -> bool:
+            return type(value) is int and least <= value <= _MAX_COUNT
+
+        return int(self._get(key, default, valid, f"an integer from {least} to {_MAX_COUNT:,}"))
+
+    def number(self, key: str, default: float | None = None) -> float:
+        def valid(value: Any) -> bool:
+            return type(value) in (int, float) and 0 <= value < math.inf
+
+        return float(self._get(key, default, valid, "a finite number that is not negative"))
+
+    def choice(self, key: str, *choices: str) -> str:
+        """The default is the first choice."""
+        return str(self._get(key, choices[0], choices.__contains__, f"one of {', '.join(choices)}"))
+
+    def _get(self, key: str, default: object, valid: Callable[[Any], bool], wanted: str) -> Any:
+        name = f"{self.architecture}.{key}"
+        value = self.metadata.get(name, default)
+        if value is None:
+            raise ModelError(f"its metadata has no {name}")
+        if not valid(value):
+            raise ModelError(f"its {name} is {value!r:.60}, and Ferrule needs {wanted}")
+        return value
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A place in the tree of tensor names: `w.blk[0].attn_q.weight` is `blk.0.attn_q.weight`."""
+
+    _stored: Mapping[str, Weight]
+    _path: str = ""
+    _used: dict[str, Tensor] = field(default_factory=dict)
+
+    def __getattr__(self, name: str) -> Weights:
+        return Weights(self._stored, f"{self._path}{name}.", self._used)
+
+    def __getitem__(self, index: int) -> Weights:
+        return self.__getattr__(str(index))
+
+    def __bool__(self) -> bool:
+        """Whether the checkpoint has a weight here."""
+        return f"{self._path}weight" in self._stored
+
+    @property
+    def weight(self) -> Tensor:
+        return self._tensor(f"{self._path}weight")
+
+    @property
+    def bias(self) -> Tensor | None:
+        name = f"{self._path}bias"
+        return self._tensor(name) if name in self._stored else None
+
+    def unused(self) -> list[str]:
+        return [name for name in self._stored if name not in self._used]
+
+    def _tensor(self, name: str) -> Tensor:
+        if name not in self._used:
+            if name not in self._stored:
+                raise ModelError(f"it has no tensor {name}")
+            stored = self._stored[name]
+            plain = len(stored.shape) > 1 or stored.dtype is ir.F32
+            self._used[name] = ir.constant(stored if plain else stored.values(), name)
+        return self._used[name]

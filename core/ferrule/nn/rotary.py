@@ -1,0 +1,81 @@
+"""Rotary positions, with the scalings that stretch them over a longer context."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from ferrule import ir
+from ferrule.errors import ModelError
+from ferrule.ir import Array, Tensor
+from ferrule.nn.parameters import Settings, Weights
+
+
+@dataclass(frozen=True)
+class Rotation:
+    """One step's angles, which all its layers share."""
+
+    cos: Tensor
+    sin: Tensor
+    adjacent: bool
+
+    def __call__(self, heads: Tensor) -> Tensor:
+        return ir.rope(heads, self.cos, self.sin, adjacent=self.adjacent)
+
+
+@dataclass(frozen=True)
+class Rope:
+    frequencies: Tensor
+    magnitude: float
+    adjacent: bool
+
+    @classmethod
+    def load(cls, settings: Settings, w: Weights, head_dim: int, *, adjacent: bool) -> Rope:
+        width = settings.count("rope.dimension_count", head_dim)
+        base = settings.number("rope.freq_base", 10000.0)
+        if base <= 1 or width % 2 or width > head_dim:
+            raise ModelError(f"its rope has base {base} and turns {width} of {head_dim} values")
+        frequencies = base ** (-np.arange(0, width, 2) / width)
+        # Old files name no type and mean linear; some write a factor of 0 for none.
+        scaling = settings.choice("rope.scaling.type", "linear", "none", "yarn")
+        factor = (
+            settings.number("rope.scaling.factor", settings.number("rope.scale_linear", 1)) or 1
+        )
+        magnitude = 1.0
+        if scaling == "linear":
+            frequencies /= factor
+        elif scaling == "yarn":
+            stretched = _yarn_share(settings, base, width)
+            frequencies *= stretched / factor + (1 - stretched)
+            usual = 0.1 * math.log(max(factor, 1)) + 1
+            magnitude = settings.number("rope.scaling.yarn_attn_factor", usual)
+        magnitude *= settings.number("rope.scaling.attn_factor", 1)
+        scaled = ir.constant(frequencies, "rope_frequencies")
+        if w.rope_freqs:  # Llama 3's scaling, which the file has as a divisor for each frequency.
+            scaled = scaled / w.rope_freqs.weight
+        return cls(scaled, magnitude, adjacent)
+
+    def at(self, positions: Tensor) -> Rotation:
+        angles = ir.cast(positions, dtype=ir.F32).reshape(positions.shape[0], 1) * self.frequencies
+        cos, sin = ir.cos(angles), ir.sin(angles)
+        if self.magnitude != 1:
+            cos, sin = cos * self.magnitude, sin * self.magnitude
+        return Rotation(cos, sin, self.adjacent)
+
+
+def _yarn_share(settings: Settings, base: float, width: int) -> Array:
+    """How far each pair is stretched: not at all if it turns often within the original context,
+    and fully if it turns less than once."""
+    context = settings.count(
+        "rope.scaling.original_context_length", settings.count("context_length")
+    )
+
+    def pair_that_turns(key: str, default: float) -> float:
+        turns = settings.number(key, default) or default
+        return width * math.log(context / (turns * 2 * math.pi)) / (2 * math.log(base))
+
+    first = max(math.floor(pair_that_turns("rope.scaling.yarn_beta_fast", 32)), 0)
+    last = min(math.ceil(pair_that_turns("rope.scaling.yarn_beta_slow", 1)), width - 1)
+    return np.clip((np.arange(width // 2) - first) / max(last - first, 1e-3), 0, 1)
