@@ -1,0 +1,21 @@
+"""The `ferrule` command. Results go to standard output, and all else to standard error."""
+
+import io
+import signal
+import sys
+
+from ferrule.errors import FerruleError
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # A model may write what the locale cannot.
+    try:
+        from ferrule.cli.app import app  # Here, so that Ctrl-C is quiet during imports too.
+
+        app(prog_name="ferrule")
+    except FerruleError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(1)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)

@@ -1,0 +1,21 @@
+"""The list of commands. Typer turns Ctrl-C into status 130, and a closed pipe into a quiet exit."""
+
+import typer
+
+from ferrule.cli.bench import bench
+from ferrule.cli.devices import devices
+from ferrule.cli.inspect import inspect
+from ferrule.cli.perplexity import perplexity
+from ferrule.cli.run import run
+
+app = typer.Typer(
+    help="Runs GGUF language models.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+
+for command in (run, devices, inspect, bench, perplexity):
+    app.command()(command)

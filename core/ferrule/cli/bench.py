@@ -1,0 +1,114 @@
+"""`ferrule bench`: prefill and decode speed, timed through `generate` with sampling included."""
+
+import os
+import statistics
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import Annotated
+
+import numpy as np
+import typer
+
+from ferrule import runtime
+from ferrule.cli import bandwidth, flags
+from ferrule.cli.terminal import note, show_json, show_table
+from ferrule.engine.footprint import footprint
+from ferrule.engine.options import LoadOptions
+from ferrule.errors import ContextError
+from ferrule.weights import open_checkpoint
+
+
+@dataclass(frozen=True)
+class Speed:
+    """Of runs of `tokens` tokens, in tokens a second."""
+
+    tokens: int
+    median: float
+    min: float
+    max: float
+
+    def __str__(self) -> str:
+        return f"{self.median:.1f} tokens/s ({self.min:.1f} to {self.max:.1f})"
+
+
+@flags.grouped(load=flags.LOAD)
+def bench(
+    source: flags.Source,
+    *,
+    prompt_tokens: Annotated[
+        int, typer.Option("--prompt-tokens", "-p", min=1, help="Tokens to prefill.")
+    ] = 512,
+    decode_tokens: Annotated[
+        int, typer.Option("--decode-tokens", "-n", min=1, help="Tokens to decode.")
+    ] = 128,
+    repetitions: Annotated[
+        int, typer.Option("--repetitions", "-r", min=1, help="Timed runs, after a warm-up.")
+    ] = 5,
+    as_json: flags.Json = False,
+    load: flags.Values,
+) -> None:
+    """Measure prefill and decode speed."""
+
+    def measure(label: str, tokens: int, timed: Callable[[runtime.Model, int], float]) -> Speed:
+        if load["progress"]:
+            note(f"Timing {label} of {tokens} tokens: a warm-up, then {repetitions} more.")
+        timed(model, tokens)
+        rates = [tokens / timed(model, tokens) for _ in range(repetitions)]
+        return Speed(tokens, statistics.median(rates), min(rates), max(rates))
+
+    with runtime.load(source, **load) as model:
+        needed = max(prompt_tokens + 1, decode_tokens + 2)
+        if needed > model.info.context:
+            raise ContextError(
+                f"These runs need a context of {needed:,} tokens and it holds "
+                f"{model.info.context:,}. Lower -p or -n, or raise --context."
+            )
+        prefill = measure("prefill", prompt_tokens, _prefill_seconds)
+        decode = measure("decode", decode_tokens, _decode_seconds)
+
+    checkpoint = open_checkpoint(source, quantize=load["quantize"])
+    weight_rate = footprint(checkpoint, LoadOptions()).weights_per_token * decode.median
+    threads = load["threads"] or len(os.sched_getaffinity(0))
+    memory_rate = bandwidth.read_bandwidth(threads)
+    share = weight_rate / memory_rate
+    if as_json:
+        show_json(
+            {
+                "model": source,
+                "file_type": model.info.file_type,
+                "devices": list(model.placement.ops),
+                "repetitions": repetitions,
+                "prefill": asdict(prefill),
+                "decode": asdict(decode),
+                "weight_gb_per_second": weight_rate / 1e9,
+                "memory_gb_per_second": memory_rate / 1e9,
+                "bandwidth_share": share,
+                "bandwidth_method": bandwidth.method(threads),
+            }
+        )
+        return
+    show_table(
+        [
+            ("model", f"{source}, {model.info.file_type}, on {', '.join(model.placement.ops)}"),
+            (f"prefill {prompt_tokens}", str(prefill)),
+            (f"decode {decode_tokens}", str(decode)),
+            ("weights read", f"{weight_rate / 1e9:.1f} GB/s, {share:.0%} of host memory's rate"),
+            ("host memory", f"{memory_rate / 1e9:.1f} GB/s ({bandwidth.method(threads)})"),
+        ]
+    )
+
+
+def _prefill_seconds(model: runtime.Model, tokens: int) -> float:
+    return model.generate(_prompt(model, tokens), max_tokens=1).stats.prompt_seconds
+
+
+def _decode_seconds(model: runtime.Model, tokens: int) -> float:
+    # The first token is part of the prompt's time, so one more is asked for.
+    result = model.generate(_prompt(model, 1), max_tokens=tokens + 1, ignore_eos=True)
+    return result.stats.decode_seconds
+
+
+def _prompt(model: runtime.Model, tokens: int) -> list[int]:
+    """A new one every time, so that no run can reuse another's cache."""
+    ids: list[int] = np.random.default_rng().integers(model.info.vocabulary, size=tokens).tolist()
+    return ids

@@ -1,0 +1,111 @@
+"""The flags that commands share. Names, types and defaults come from the library's options."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import fields
+from typing import Annotated, Any, get_type_hints
+
+import typer
+
+from ferrule import runtime
+from ferrule.engine.options import KV_TYPES, GenerationOptions, LoadOptions
+from ferrule.errors import InputError
+
+Command = Callable[..., None]
+Group = Mapping[str, inspect.Parameter]
+Values = dict[str, Any]
+
+Source = Annotated[
+    str,
+    typer.Argument(
+        metavar="MODEL", help="A GGUF file, a folder of safetensors, or owner/repo[:Q4_K_M]."
+    ),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+HELP = {
+    "backend": "A backend's name or a device id, as `ferrule devices` lists them.",
+    "threads": "CPU threads. By default, one for each core that may be used.",
+    "strict": "Fail if an op would fall back to another device.",
+    "deterministic": "Give the same bits whatever the batch, chunk size and thread count.",
+    "context": "The most tokens in a sequence. Without a default, the model's trained length.",
+    "kv_type": f"The KV cache's type: {', '.join(KV_TYPES)}.",
+    "prefill_chunk": "Prompt tokens in one step.",
+    "quantize": "Quantize safetensors on first load, and cache the result: q8_0.",
+    "progress": "Show progress on standard error.",
+    "max_tokens": "The most tokens to generate. By default, until the context is full.",
+    "temperature": "0 always takes the likeliest token.",
+    "top_k": "Keep this many of the likeliest tokens; 0 keeps all.",
+    "top_p": "Keep the likeliest tokens, up to this total probability.",
+    "min_p": "Drop tokens less likely than this fraction of the likeliest.",
+    "seed": "Makes sampling repeatable.",
+    "stop": "End the answer before this text. May be repeated.",
+    "ignore_eos": "Go on past end-of-turn tokens.",
+    "repeat_penalty": "Scales down the logits of recent tokens; 1 is off.",
+    "presence_penalty": "Taken from a recent token's logit once.",
+    "frequency_penalty": "Taken from a recent token's logit for each use.",
+    "repeat_last_n": "How many tokens the penalties count as recent.",
+    "logit_bias": "ID=BIAS adds to a token's logit, and ID=-inf bans it. May be repeated.",
+}
+
+_REPEATED = {"stop", "logit_bias"}
+
+
+def _flag(name: str, kind: Any, default: object) -> inspect.Parameter:
+    spelling = name.replace("_", "-")
+    switch = f"--{spelling}/--no-{spelling}" if default is True else f"--{spelling}"
+    option = typer.Option(switch, help=HELP.get(name))
+    annotation = Annotated[list[str] | None if name in _REPEATED else kind, option]
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation
+    )
+
+
+def _group(options: type[LoadOptions | GenerationOptions], **defaults: object) -> Group:
+    kinds = get_type_hints(options)
+    return {
+        field.name: _flag(field.name, kinds[field.name], defaults.get(field.name, field.default))
+        for field in fields(options)
+    }
+
+
+def loading(**defaults: object) -> Group:
+    """The arguments of `runtime.load`, with any defaults that a command sets for itself."""
+    backend = inspect.signature(runtime.load).parameters["backend"].default
+    options = _group(LoadOptions, progress=True, **defaults)
+    return {"backend": _flag("backend", str, backend), **options}
+
+
+LOAD = loading()
+GENERATION = _group(GenerationOptions)
+
+
+def grouped(**groups: Group) -> Callable[[Command], Command]:
+    """Gives a command each group's flags. It gets their values as a dict, by the group's name."""
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def gather(**given: Any) -> None:
+            if biases := given.get("logit_bias"):
+                given["logit_bias"] = dict(map(_bias, biases))
+            values = {
+                label: {name: given.pop(name) for name in group} for label, group in groups.items()
+            }
+            command(**given, **values)
+
+        own = [p for p in inspect.signature(command).parameters.values() if p.name not in groups]
+        parameters = [*own, *(flag for group in groups.values() for flag in group.values())]
+        vars(gather)["__signature__"] = inspect.Signature(parameters)
+        gather.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return gather
+
+    return decorate
+
+
+def _bias(text: str) -> tuple[int, float]:
+    token, _, bias = text.partition("=")
+    try:
+        return int(token), float(bias)
+    except ValueError:
+        raise InputError(f"--logit-bias takes ID=BIAS, such as 504=-2.5, not {text!r}.") from None

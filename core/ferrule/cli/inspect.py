@@ -1,0 +1,69 @@
+"""`ferrule inspect`: what is in a model's files, with nothing loaded onto a device."""
+
+import math
+import reprlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from ferrule.cli import flags
+from ferrule.cli.terminal import show, show_table, size
+from ferrule.engine.footprint import footprint
+from ferrule.engine.options import LoadOptions
+from ferrule.errors import ModelError
+from ferrule.weights import Checkpoint, open_checkpoint
+
+_FLAGS = {name: flags.LOAD[name] for name in ("context", "kv_type", "quantize", "progress")}
+_SHOWN_ITEMS = 4
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = 72
+
+
+@flags.grouped(load=_FLAGS)
+def inspect(source: flags.Source, *, load: flags.Values) -> None:
+    """Show a model's metadata, tensors and memory needs."""
+    options = LoadOptions(**load)
+    checkpoint = open_checkpoint(source, quantize=options.quantize, progress=options.progress)
+    summary = _summary(checkpoint, options)
+    metadata = [(key, _abridged(value)) for key, value in checkpoint.metadata.items()]
+    show_table(metadata, header=("metadata", "value"))
+    show()
+    tensors = [
+        (name, weight.dtype.name, " x ".join(map(str, weight.shape)), size(weight.nbytes))
+        for name, weight in checkpoint.tensors.items()
+    ]
+    show_table(tensors, header=("tensor", "type", "shape", "size"))
+    show()
+    show_table(summary)  # Last, where hundreds of tensors do not scroll it away.
+
+
+def _summary(checkpoint: Checkpoint, options: LoadOptions) -> list[tuple[str, str]]:
+    weights = checkpoint.tensors.values()
+    rows = [
+        ("path", str(checkpoint.path)),
+        ("architecture", str(checkpoint.metadata.get("general.architecture", "unknown"))),
+        ("file type", checkpoint.file_type),
+        ("parameters", f"{sum(math.prod(weight.shape) for weight in weights):,}"),
+        ("weights", f"{size(sum(weight.nbytes for weight in weights))} in {len(weights)} tensors"),
+    ]
+    try:
+        needs = footprint(checkpoint, options)
+    except ModelError as error:
+        return [*rows, ("problem", str(error))]
+    full = f"at the full context of {needs.context:,} tokens"
+    return [
+        *rows,
+        ("KV per token", f"{size(needs.kv_per_token)} in {options.kv_type}"),
+        ("KV cache", f"{size(needs.kv_at_context)} {full}"),
+        ("weights and KV", f"{size(needs.weights + needs.kv_at_context)} {full}"),
+    ]
+
+
+def _abridged(value: object) -> str:
+    if isinstance(value, Sequence | np.ndarray) and not isinstance(value, str):
+        items = ", ".join(_abridged(item) for item in value[:_SHOWN_ITEMS])
+        more = f", ... {len(value):,} in all" if len(value) > _SHOWN_ITEMS else ""
+        return f"[{items}{more}]"
+    if isinstance(value, float | np.floating):
+        return f"{value:.7g}"
+    return _SHORT.repr(value) if isinstance(value, str) else str(value)

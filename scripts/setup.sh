@@ -1,0 +1,92 @@
+# The set-up that scripts/run and scripts/test share. Source it, then call `set_up [EXTRA...]`.
+# Each step is skipped when it has nothing to do, and all output goes to standard error.
+
+ROOT=$(dirname "$(dirname "$(realpath "${BASH_SOURCE[0]}")")")
+VENV=$ROOT/.venv
+
+fail() {
+    echo "error: $*" >&2
+    exit 1
+}
+
+install_packages() {
+    (($#)) || return 0
+    command -v apt-get >/dev/null || fail "Install these, or their equivalents, and try again: $*"
+    local as_root=()
+    if ((EUID != 0)); then
+        command -v sudo >/dev/null || fail "As root, run: apt-get install $*"
+        as_root=(sudo)
+    fi
+    echo "Installing system packages: $*"
+    "${as_root[@]}" apt-get update -qq
+    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq \
+        --no-install-recommends ca-certificates "$@"
+}
+
+find_python() {
+    local name
+    for name in python3 python3.{14..11}; do
+        if "$name" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+            echo "$name"
+            return
+        fi
+    done
+    fail "Ferrule needs Python 3.11 or newer, and this is $(python3 -V). Put a newer one on PATH."
+}
+
+# CMake and Ninja are not among these: the build fetches its own if the system has none.
+prepare_environment() {
+    local python version headers missing=()
+    command -v python3 >/dev/null || install_packages python3
+    python=$(find_python)
+    version=$("$python" -c 'import sysconfig; print(sysconfig.get_python_version())')
+    headers=$("$python" -c 'import sysconfig; print(sysconfig.get_path("include"))')
+    command -v c++ >/dev/null || missing+=(g++)
+    "$python" -c 'import ensurepip' 2>/dev/null || missing+=("python$version-venv")
+    [[ -f $headers/Python.h ]] || missing+=("python$version-dev")
+    install_packages "${missing[@]}"
+    # A venv holds absolute paths, so its pip stops working if the checkout is moved.
+    "$VENV/bin/pip" --version &>/dev/null || "$python" -m venv --clear "$VENV"
+}
+
+build() {
+    prepare_environment
+    echo "Building Ferrule in $VENV. This takes a few minutes the first time."
+    "$VENV/bin/pip" install --quiet --editable "$ROOT"
+}
+
+# Asking pip for ".[extra]" would compile the native code again.
+install_extra() {
+    echo "Installing the $1 dependencies."
+    "$VENV/bin/python" -c '
+import sys, tomllib
+project = tomllib.load(sys.stdin.buffer)["project"]
+print(*project["optional-dependencies"][sys.argv[1]], sep="\n")
+' "$1" <"$ROOT/pyproject.toml" >"$VENV/$1.requirements"
+    "$VENV/bin/pip" install --quiet --requirement "$VENV/$1.requirements"
+}
+
+# `when_changed NAME FILES... -- COMMAND...` runs the command unless it has already succeeded with
+# these files, at these paths.
+when_changed() {
+    local stamp=$VENV/$1.stamp files=() digest
+    while shift && [[ $1 != -- ]]; do files+=("$1"); done
+    shift
+    digest=$(find "${files[@]}" -type f -exec sha256sum {} + | LC_ALL=C sort | sha256sum)
+    [[ -x $VENV/bin/python && -f $stamp && $(<"$stamp") == "$digest" ]] && return
+    rm -f "$stamp"
+    "$@"
+    echo "$digest" >"$stamp"
+}
+
+# Standard input is left for the command that follows, and a second caller waits for the first.
+set_up() {
+    local extra
+    {
+        flock 9
+        when_changed build "$ROOT"/pyproject.toml "$ROOT"/backends/*/{CMakeLists.txt,native} -- build
+        for extra; do
+            when_changed "$extra" "$ROOT/pyproject.toml" -- install_extra "$extra"
+        done
+    } </dev/null >&2 9<"$ROOT/scripts/setup.sh"
+}
