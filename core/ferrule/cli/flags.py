@@ -46,19 +46,21 @@ HELP = {
     "presence_penalty": "Taken from a recent token's logit once.",
     "frequency_penalty": "Taken from a recent token's logit for each use.",
     "repeat_last_n": "How many tokens the penalties count as recent.",
-    "logit_bias": "ID=BIAS adds to a token's logit, and ID=-inf bans it. May be repeated.",
+    "logit_bias": "Add to a token's logit; a bias of -inf bans it. May be repeated.",
 }
 
-_REPEATED = {"stop", "logit_bias"}
+_REPEATED = {"stop": "<str>", "logit_bias": "<id=bias>"}
+"""The flags that may be given many times, and how the help shows their values."""
 
 
 def _flag(name: str, kind: Any, default: object) -> inspect.Parameter:
     spelling = name.replace("_", "-")
     switch = f"--{spelling}/--no-{spelling}" if default is True else f"--{spelling}"
-    option = typer.Option(switch, help=HELP.get(name))
-    annotation = Annotated[list[str] | None if name in _REPEATED else kind, option]
+    option = typer.Option(switch, help=HELP.get(name), metavar=_REPEATED.get(name))
+    if name in _REPEATED:
+        kind = list[str] | None
     return inspect.Parameter(
-        name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation
+        name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option]
     )
 
 

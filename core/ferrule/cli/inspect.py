@@ -1,8 +1,9 @@
 """`ferrule inspect`: what is in a model's files, with nothing loaded onto a device."""
 
+import contextlib
 import math
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from ferrule.cli.terminal import show, show_table, size
 from ferrule.engine.footprint import footprint
 from ferrule.engine.options import LoadOptions
 from ferrule.errors import ModelError
-from ferrule.weights import Checkpoint, open_checkpoint
+from ferrule.weights import Checkpoint, open_checkpoint, read_metadata
 
 _FLAGS = {name: flags.LOAD[name] for name in ("context", "kv_type", "quantize", "progress")}
 _SHOWN_ITEMS = 4
@@ -23,10 +24,15 @@ _SHORT.maxstring = 72
 def inspect(source: flags.Source, *, load: flags.Values) -> None:
     """Show a model's metadata, tensors and memory needs."""
     options = LoadOptions(**load)
-    checkpoint = open_checkpoint(source, quantize=options.quantize, progress=options.progress)
+    try:
+        checkpoint = open_checkpoint(source, quantize=options.quantize, progress=options.progress)
+    except ModelError:
+        # A file that is cut short, or has tensors of an unknown type, still has its metadata.
+        with contextlib.suppress(ModelError):
+            _show_metadata(read_metadata(source))
+        raise
     summary = _summary(checkpoint, options)
-    metadata = [(key, _abridged(value)) for key, value in checkpoint.metadata.items()]
-    show_table(metadata, header=("metadata", "value"))
+    _show_metadata(checkpoint.metadata)
     show()
     tensors = [
         (name, weight.dtype.name, " x ".join(map(str, weight.shape)), size(weight.nbytes))
@@ -35,6 +41,11 @@ def inspect(source: flags.Source, *, load: flags.Values) -> None:
     show_table(tensors, header=("tensor", "type", "shape", "size"))
     show()
     show_table(summary)  # Last, where hundreds of tensors do not scroll it away.
+
+
+def _show_metadata(metadata: Mapping[str, object]) -> None:
+    rows = [(key, _abridged(value)) for key, value in metadata.items()]
+    show_table(rows, header=("metadata", "value"))
 
 
 def _summary(checkpoint: Checkpoint, options: LoadOptions) -> list[tuple[str, str]]:

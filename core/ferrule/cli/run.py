@@ -20,7 +20,7 @@ def run(
     source: flags.Source,
     prompt: Annotated[
         str | None,
-        typer.Argument(metavar="[PROMPT]", help="By default, piped input; failing that, a chat."),
+        typer.Argument(metavar="PROMPT", help="By default, piped input; failing that, a chat."),
     ] = None,
     *,
     system: Annotated[str | None, typer.Option(help="The system message.")] = None,

@@ -1,0 +1,41 @@
+import dataclasses
+import json
+
+import pytest
+
+from ferrule import runtime
+from ferrule.cli import bandwidth
+
+
+def test_rates_leave_the_warm_up_out(ferrule, model, monkeypatch):
+    seconds, runs, generate = iter([100, 1, 4, 2] * 2), [], runtime.Model.generate
+
+    def with_a_set_clock(self, prompt, **options):
+        result, taken = generate(self, prompt, **options), next(seconds)
+        runs.append((len(prompt), len(result.tokens)))
+        return dataclasses.replace(result, stats=runtime.Stats(len(prompt), taken, taken))
+
+    monkeypatch.setattr(runtime.Model, "generate", with_a_set_clock)
+    monkeypatch.setattr(bandwidth, "read_bandwidth", lambda threads: 1e7)
+    report = json.loads(ferrule("bench", model, "-p", 40, "-n", 8, "-r", 3, "--json").out)
+    assert [prompt for prompt, _ in runs[:4]] == [40] * 4
+    assert runs[4:] == [(1, 9)] * 4
+    assert report["prefill"] == {"tokens": 40, "median": 20, "min": 10, "max": 40}
+    assert report["decode"] == {"tokens": 8, "median": 4, "min": 2, "max": 8}
+    with runtime.load(model) as loaded:
+        tensors = loaded.info.tensors
+    read = sum(tensor.nbytes for name, tensor in tensors.items() if name != "token_embd.weight")
+    assert report["weight_gb_per_second"] == pytest.approx(4 * read / 1e9, rel=1e-3)
+    assert report["bandwidth_share"] == pytest.approx(4 * read / 1e7, rel=1e-3)
+
+
+def test_the_table_states_its_method(ferrule, model):
+    rows = ferrule("bench", model, "-p", 16, "-n", 4, "-r", 1).rows
+    for name in ("prefill 16", "decode 4", "host memory"):
+        assert float(rows[name].split()[0]) > 0
+    assert "numpy.max" in rows["host memory"]
+
+
+@pytest.mark.parametrize("lengths", [("-p", 256, "-n", 1), ("-p", 1, "-n", 255)])
+def test_runs_must_fit_the_context(ferrule, model, lengths):
+    assert ferrule("bench", model, *lengths).failed_with("need a context of 257")
