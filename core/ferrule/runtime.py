@@ -16,7 +16,6 @@ from ferrule.errors import InputError
 from ferrule.ir import Graph
 from ferrule.plugin import DeviceInfo, DeviceOptions, registry
 from ferrule.scheduler import CompiledGraph, Placement, Remark, Scheduler
-from ferrule.text import Tokenizer
 from ferrule.weights import open_checkpoint
 
 __all__ = [
@@ -46,9 +45,7 @@ def load(source: str | os.PathLike[str], backend: str = "auto", **options: Any) 
     parsed = parse(LoadOptions, options)
     with _scheduler(backend, parsed) as scheduler:
         checkpoint = open_checkpoint(source, quantize=parsed.quantize, progress=parsed.progress)
-        network = load_network(checkpoint)
-        tokenizer = Tokenizer(checkpoint.metadata)
-        return Model(checkpoint, tokenizer, Engine(network, scheduler, parsed))
+        return Model(checkpoint, Engine(load_network(checkpoint), scheduler, parsed))
 
 
 def compile(graph: Graph, backend: str = "auto", **options: Any) -> CompiledGraph:

@@ -69,9 +69,7 @@ def load_network(checkpoint: Checkpoint) -> Network:
         name = checkpoint.metadata.get("general.architecture")
         weights = Weights(checkpoint.tensors)
         network = find_architecture(name)(Settings(checkpoint.metadata, str(name)), weights)
-        logits = step_graph(network, CacheLayout(ir.F32, 1), 1, 1).outputs["logits"]
-        if logits.width != network.vocabulary:
-            raise ModelError(f"it embeds {network.vocabulary} tokens but scores {logits.width}")
+        step_graph(network, CacheLayout(ir.F32, 1), 1, 1)
         if unused := weights.unused():
             raise ModelError(
                 f"{name} has no place for {len(unused)} of its tensors, such as {unused[0]}, and "

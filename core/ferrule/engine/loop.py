@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
+import weakref
 from collections import deque
 from collections.abc import Generator, Iterable, Sequence
 
@@ -34,6 +35,7 @@ class Engine:
         self._runner = Runner(network, scheduler, layout, self._chunk)
         self.placement = self._runner.placement
         self.guard = Guard("model", self._runner.close)
+        weakref.finalize(self, self.guard.close).atexit = False
 
     def check_ids(self, ids: Iterable[object], what: str) -> list[int]:
         checked = []

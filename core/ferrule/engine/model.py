@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Self, overload
+
+import numpy as np
 
 from ferrule.engine.loop import Engine
 from ferrule.engine.options import GenerationOptions, parse
 from ferrule.engine.request import Request
 from ferrule.engine.results import Piece, Result
-from ferrule.errors import InputError
+from ferrule.errors import InputError, ModelError
 from ferrule.ir import Array
 from ferrule.scheduler import Placement
 from ferrule.text import ChatTemplate, Tokenizer
@@ -43,10 +46,13 @@ class ModelInfo:
 class Model:
     """Made by `runtime.load`. Threads may share one: they take turns, a step at a time."""
 
-    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, engine: Engine) -> None:
+    def __init__(self, checkpoint: Checkpoint, engine: Engine) -> None:
         self._engine = engine
-        self._tokenizer = tokenizer
-        self._template = ChatTemplate(checkpoint.metadata, tokenizer)
+        self._tokenizer: Tokenizer | None = None
+        try:
+            self._tokenizer = Tokenizer(checkpoint.metadata)
+        except ModelError as error:  # Token ids need no vocabulary, so only text is refused.
+            self._why_no_text = str(error)
         self.placement: Placement = engine.placement
         self.info = ModelInfo(
             checkpoint.path,
@@ -101,10 +107,14 @@ class Model:
     def tokenize(
         self, text: str, add_special: bool = True, parse_special: bool = True
     ) -> list[int]:
-        return self._tokenizer.encode(text, add_special, parse_special)
+        return self._text().encode(text, add_special, parse_special)
 
     def detokenize(self, ids: Sequence[int]) -> str:
-        return self._tokenizer.decode(ids)
+        """Many models score more ids than they have tokens. Those ids have no text."""
+        padding = range(self._text().size, self.info.vocabulary)
+        if padding and np.iterable(ids):
+            ids = [t for t in ids if not (isinstance(t, int | np.integer) and int(t) in padding)]
+        return self._text().decode(ids)
 
     def logits(self, ids: Sequence[int]) -> Array:
         """float32[len(ids), vocabulary]: row i scores the token after `ids[i]`."""
@@ -120,6 +130,15 @@ class Model:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _text(self) -> Tokenizer:
+        if self._tokenizer is None:
+            raise ModelError(self._why_no_text)
+        return self._tokenizer
+
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        return ChatTemplate(self.info.metadata, self._text())
+
     def _answer(
         self, prompt: Prompt, stream: bool, options: Mapping[str, Any]
     ) -> Result | Iterator[Piece]:
@@ -132,10 +151,10 @@ class Model:
         engine, options = self._engine, parse(GenerationOptions, given)
         engine.guard.check()
         engine.check_ids(options.logit_bias or (), "logit_bias")
+        tokenizer = self._text() if options.stop else self._tokenizer
         encoded = (
             self.tokenize(prompt) if isinstance(prompt, str) else prompt for prompt in prompts
         )
         return [
-            Request(engine.check_prompt(ids), options, self._tokenizer, engine.context)
-            for ids in encoded
+            Request(engine.check_prompt(ids), options, tokenizer, engine.context) for ids in encoded
         ]

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from typing import Any, TypeVar
+
+import numpy as np
 
 from ferrule.errors import InputError
 from ferrule.ir.dtypes import WRITABLE
@@ -14,6 +17,8 @@ MAX_THREADS = 1024
 MAX_CONTEXT = 1 << 24
 """Positions are exact in float32 up to here."""
 MAX_CHUNK = 8192
+_MAX_BIAS = 1e30
+"""Leaves room in a float32 for the penalties."""
 
 KV_TYPES = {dtype.name: dtype for dtype in WRITABLE}
 
@@ -75,14 +80,23 @@ class GenerationOptions:
         _number(self, "presence_penalty", -1000, 1000)
         _number(self, "frequency_penalty", -1000, 1000)
         _flags(self, "ignore_eos")
+        if self.stop is not None:
+            _require(isinstance(self.stop, Iterable), "stop", self.stop, "a list of strings")
+            stops = [self.stop] if isinstance(self.stop, str | bytes) else list(self.stop)
+            object.__setattr__(self, "stop", stops)
         bias = {} if self.logit_bias is None else self.logit_bias
         _require(
             isinstance(bias, Mapping)
-            and all(isinstance(value, Real) and float(value) <= 1e30 for value in bias.values()),
+            and all(_within(value, -math.inf, _MAX_BIAS) for value in bias.values()),
             "logit_bias",
             bias,
-            "a mapping from token ids to finite numbers or -inf",
+            f"a mapping from token ids to numbers from -inf to {_MAX_BIAS}",
         )
+        bias = {
+            t: value if _within(value, -_MAX_BIAS, math.inf) else -math.inf
+            for t, value in bias.items()
+        }
+        object.__setattr__(self, "logit_bias", bias)
 
 
 Options = TypeVar("Options", bound=CompileOptions | GenerationOptions)
@@ -100,28 +114,30 @@ def _require(condition: bool, name: str, value: object, wanted: str) -> None:
         raise InputError(f"{name} must be {wanted}, not {value!r:.80}.")
 
 
+def _within(value: Any, low: float, high: float) -> bool:
+    """Compares as Python numbers: an int may not fit a float, nor a bound a NumPy type."""
+    number: Any = value.item() if isinstance(value, np.generic) else value
+    return isinstance(value, Real) and not isinstance(value, bool) and bool(low <= number <= high)
+
+
 def _integer(
     options: object, name: str, low: int, high: int = 2**64 - 1, optional: bool = False
 ) -> None:
     value = getattr(options, name)
     if value is not None or not optional:
-        valid = (
-            isinstance(value, Integral)
-            and not isinstance(value, bool)
-            and low <= int(value) <= high
-        )
+        valid = isinstance(value, Integral) and _within(value, low, high)
         _require(valid, name, value, f"an integer from {low} to {high}")
         object.__setattr__(options, name, int(value))
 
 
 def _number(options: object, name: str, low: float, high: float) -> None:
     value = getattr(options, name)
-    valid = isinstance(value, Real) and low <= float(value) <= high
-    _require(valid, name, value, f"a number from {low} to {high}")
+    _require(_within(value, low, high), name, value, f"a number from {low} to {high}")
     object.__setattr__(options, name, float(value))
 
 
 def _flags(options: object, *names: str) -> None:
     for name in names:
         value = getattr(options, name)
-        _require(isinstance(value, Integral) and value in (0, 1), name, value, "True or False")
+        valid = isinstance(value, Integral | np.bool_) and value in (0, 1)
+        _require(valid, name, value, "True or False")

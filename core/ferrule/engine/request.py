@@ -12,7 +12,11 @@ from ferrule.text import TextStream, Tokenizer
 
 class Request:
     def __init__(
-        self, prompt: list[int], options: GenerationOptions, tokenizer: Tokenizer, context: int
+        self,
+        prompt: list[int],
+        options: GenerationOptions,
+        tokenizer: Tokenizer | None,
+        context: int,
     ) -> None:
         self.sequence = Tokens(prompt)
         self.pieces: list[str] = []
@@ -22,8 +26,8 @@ class Request:
         )
         self.finish_reason: FinishReason | None = "length" if len(prompt) >= self._limit else None
         self._sampler = Sampler(options)
-        self._stream = TextStream(tokenizer, () if options.stop is None else options.stop)
-        self._end_tokens = frozenset() if options.ignore_eos else tokenizer.end_tokens
+        self._stream = TextStream(tokenizer, options.stop or ()) if tokenizer else None
+        self._end_tokens = tokenizer.end_tokens if tokenizer and not options.ignore_eos else ()
         self.prompt_seconds = self.decode_seconds = 0.0
 
     @property
@@ -41,16 +45,17 @@ class Request:
         if token in self._end_tokens:
             return self._finish("stop")
         ids.append(token)
-        if text := self._stream.push(token):
+        if self._stream and (text := self._stream.push(token)):
             self.pieces.append(text)
-        if self._stream.stopped:
+        if self._stream and self._stream.stopped:
             self._finish("stop")
         elif len(ids) >= self._limit:
             self._finish("length")
 
     def _finish(self, reason: FinishReason) -> None:
         self.finish_reason = reason
-        self.pieces.append(self._stream.flush())
+        if self._stream:
+            self.pieces.append(self._stream.flush())
 
     def result(self) -> Result:
         assert self.finish_reason

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -84,7 +85,9 @@ class Runner:
 
     def close(self) -> None:
         self._scheduler.close()
-        self._network = None  # Its weights keep the file mapped.
+        if self._network is not None:
+            self._network = None
+            gc.collect()  # Graphs are cyclic, and their weights keep the file open and mapped.
 
     def _reserve(self, sequence: Tokens, length: int) -> list[int]:
         while len(sequence.pages) * PAGE_SIZE < length:

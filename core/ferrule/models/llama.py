@@ -40,12 +40,11 @@ class Config:
 def attention(
     x: Tensor, w: Weights, cfg: Config, step: Step, rotate: Rotation, layer: int
 ) -> Tensor:
-    tokens = x.shape[0]
-    q = nn.linear(x, w.attn_q).reshape(tokens, cfg.heads, cfg.head_dim)
-    k = nn.linear(x, w.attn_k).reshape(tokens, cfg.kv_heads, cfg.head_dim)
-    v = nn.linear(x, w.attn_v).reshape(tokens, cfg.kv_heads, cfg.value_dim)
+    q = nn.heads(x, w.attn_q, cfg.heads, cfg.head_dim)
+    k = nn.heads(x, w.attn_k, cfg.kv_heads, cfg.head_dim)
+    v = nn.heads(x, w.attn_v, cfg.kv_heads, cfg.value_dim)
     mixed = step.attend(layer, rotate(q), rotate(k), v, scale=cfg.head_dim**-0.5)
-    return nn.linear(mixed.reshape(tokens, cfg.heads * cfg.value_dim), w.attn_output)
+    return nn.linear(mixed.reshape(x.shape[0], cfg.heads * cfg.value_dim), w.attn_output, x.width)
 
 
 def block(x: Tensor, w: Weights, cfg: Config, step: Step, rotate: Rotation, layer: int) -> Tensor:
@@ -59,10 +58,11 @@ class Llama:
         self.cfg = Config.read(settings)
         self.rope = nn.Rope.load(settings, w, self.cfg.head_dim, adjacent=True)
         self.context = settings.count("context_length")
-        self.vocabulary = w.token_embd.weight.type.bounds[0]
+        self.embeddings = w.token_embd.weight(None, settings.count("embedding_length"))
+        self.vocabulary = self.embeddings.type.bounds[0]
 
     def embed(self, tokens: Tensor) -> Tensor:
-        return ir.gather(self.w.token_embd.weight, tokens)
+        return ir.gather(self.embeddings, tokens)
 
     def hidden(self, x: Tensor, step: Step) -> Tensor:
         rotate = self.rope.at(step.positions)
@@ -72,4 +72,4 @@ class Llama:
 
     def logits(self, hidden: Tensor) -> Tensor:
         x = nn.rms_norm(hidden, self.w.output_norm, self.cfg.eps)
-        return nn.linear(x, self.w.output or self.w.token_embd)
+        return nn.linear(x, self.w.output or self.w.token_embd, self.vocabulary)

@@ -7,14 +7,21 @@ from ferrule.ir import Tensor
 from ferrule.nn.parameters import Weights
 
 
-def linear(x: Tensor, w: Weights) -> Tensor:
-    product, bias = ir.matmul(x, w.weight), w.bias
+def linear(x: Tensor, w: Weights, width: int | None = None) -> Tensor:
+    """`width` is that of the result, where the architecture fixes it."""
+    product = ir.matmul(x, w.weight(width, x.width))
+    bias = w.bias(product.width)
     return product if bias is None else product + bias
 
 
+def heads(x: Tensor, w: Weights, count: int, head_dim: int) -> Tensor:
+    return linear(x, w, count * head_dim).reshape(x.shape[0], count, head_dim)
+
+
 def rms_norm(x: Tensor, w: Weights, eps: float) -> Tensor:
-    return ir.rms_norm(x, w.weight, eps=eps)
+    return ir.rms_norm(x, w.weight(x.width), eps=eps)
 
 
 def swiglu(x: Tensor, gate: Weights, up: Weights, down: Weights) -> Tensor:
-    return linear(ir.swiglu(linear(x, gate), linear(x, up)), down)
+    gates = linear(x, gate)
+    return linear(ir.swiglu(gates, linear(x, up, gates.width)), down, x.width)

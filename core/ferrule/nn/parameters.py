@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -32,9 +31,9 @@ class Settings:
 
     def number(self, key: str, default: float | None = None) -> float:
         def valid(value: Any) -> bool:
-            return type(value) in (int, float) and 0 <= value < math.inf
+            return type(value) in (int, float) and (value == 0 or 1e-15 <= value <= 1e15)
 
-        return float(self._get(key, default, valid, "a finite number that is not negative"))
+        return float(self._get(key, default, valid, "0 or a number from 1e-15 to 1e15"))
 
     def choice(self, key: str, *choices: str) -> str:
         """The default is the first choice."""
@@ -45,6 +44,8 @@ class Settings:
         value = self.metadata.get(name, default)
         if value is None:
             raise ModelError(f"its metadata has no {name}")
+        if isinstance(value, list) and value and value.count(value[0]) == len(value):
+            value = value[0]  # Given for each layer, and the same in all.
         if not valid(value):
             raise ModelError(f"its {name} is {value!r:.60}, and Ferrule needs {wanted}")
         return value
@@ -52,7 +53,7 @@ class Settings:
 
 @dataclass(frozen=True)
 class Weights:
-    """A place in the tree of tensor names: `w.blk[0].attn_q.weight` is `blk.0.attn_q.weight`."""
+    """A place in the tree of tensor names: `w.blk[0].attn_q` holds `blk.0.attn_q.weight`."""
 
     _stored: Mapping[str, Weight]
     _path: str = ""
@@ -68,23 +69,34 @@ class Weights:
         """Whether the checkpoint has a weight here."""
         return f"{self._path}weight" in self._stored
 
-    @property
-    def weight(self) -> Tensor:
-        return self._tensor(f"{self._path}weight")
+    def weight(self, *shape: int | None) -> Tensor:
+        """The shape is checked here, as ops would broadcast a length of 1. None is any length."""
+        return self._shaped(f"{self._path}weight", shape)
 
-    @property
-    def bias(self) -> Tensor | None:
+    def bias(self, width: int) -> Tensor | None:
         name = f"{self._path}bias"
-        return self._tensor(name) if name in self._stored else None
+        return self._shaped(name, (width,)) if name in self._stored else None
 
     def unused(self) -> list[str]:
         return [name for name in self._stored if name not in self._used]
+
+    def _shaped(self, name: str, shape: tuple[int | None, ...]) -> Tensor:
+        tensor = self._tensor(name)
+        found = tensor.type.bounds
+        if len(found) != len(shape) or any(
+            wanted not in (None, length) for wanted, length in zip(shape, found, strict=True)
+        ):
+            needed = ", ".join("any" if length is None else str(length) for length in shape)
+            raise ModelError(f"its tensor {name} has shape {list(found)}, and must have [{needed}]")
+        return tensor
 
     def _tensor(self, name: str) -> Tensor:
         if name not in self._used:
             if name not in self._stored:
                 raise ModelError(f"it has no tensor {name}")
             stored = self._stored[name]
+            if stored.dtype is ir.I32 or not stored.nbytes:
+                raise ModelError(f"its tensor {name} is empty or holds integers")
             plain = len(stored.shape) > 1 or stored.dtype is ir.F32
             self._used[name] = ir.constant(stored if plain else stored.values(), name)
         return self._used[name]

@@ -54,7 +54,7 @@ class Rope:
         magnitude *= settings.number("rope.scaling.attn_factor", 1)
         scaled = ir.constant(frequencies, "rope_frequencies")
         if w.rope_freqs:  # Llama 3's scaling, which the file has as a divisor for each frequency.
-            scaled = scaled / w.rope_freqs.weight
+            scaled = scaled / w.rope_freqs.weight(width // 2)
         return cls(scaled, magnitude, adjacent)
 
     def at(self, positions: Tensor) -> Rotation:
