@@ -6,7 +6,7 @@ import bisect
 from collections import Counter
 from dataclasses import dataclass
 
-from ferrule.ir import Body, Graph, Node, Tensor, Weight, reshape
+from ferrule.ir import Body, Graph, Node, Tensor, reshape
 from ferrule.plugin import Slot
 
 ALIGNMENT = 256
@@ -61,7 +61,7 @@ class _Planner:
         self.allocate(index, len(body.graph.readers[index]) + 1)
         outer = (*node.outputs, *node.inputs[1 + len(node.outputs) :])
         for parameter, tensor in zip(parameters, outer, strict=True):
-            if not isinstance(tensor.origin, Weight):
+            if tensor in self.slots:
                 self.share(parameter, tensor, len(body.graph.readers[parameter]))
         self.walk(body.graph)
         for tensor in (index, *body.results):

@@ -62,6 +62,7 @@ class Op(Generic[P]):
             types = rule(*inputs, **attrs)
             if self.updates:
                 require(inputs[0].pool is not None, "the first input must be a state")
+                require(inputs[0] not in inputs[1:], "a state cannot be read while it is updated")
         except GraphError as error:
             raise GraphError(f"{self.name}({', '.join(map(repr, inputs))}): {error}") from None
         return Node(self, inputs, attrs, several(types)).outputs

@@ -206,5 +206,7 @@ def constant(values: Weight | ArrayLike, name: str = "") -> Tensor:
     if not isinstance(values, Weight):
         array = np.array(values)
         dtype = I32 if array.dtype.kind in "iub" else F32
+        if dtype is I32 and (array.astype(np.int32) != array).any():
+            raise GraphError("A constant has integers that do not fit in 32 bits.")
         values = Weight(name, dtype, array.shape, dtype.encode(array))
     return Tensor(TensorType(values.dtype, values.shape), values)

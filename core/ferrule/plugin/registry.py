@@ -80,7 +80,7 @@ class Registry:
                 self._outcomes[name] = self._load(name)
             except BackendError as error:
                 self._outcomes[name] = str(error)
-            except Exception as error:  # A stranger's code may raise anything.
+            except (Exception, SystemExit) as error:  # A stranger's code may raise anything.
                 self._outcomes[name] = f"It failed to load: {type(error).__name__}: {error}"
         return self._outcomes[name]
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from ferrule.compiler.memory import plan_memory
 from ferrule.ir import I32, Array, Graph
+from ferrule.ir.tensor import Input
 from ferrule.plugin import Program
 from ferrule.scheduler.placement import Placement
 from ferrule.scheduler.residence import Residence
@@ -50,14 +51,22 @@ class Plan:
     def __init__(self, graph: Graph, stages: Sequence[Stage], placement: Placement) -> None:
         self.placement = placement
         self._stages = stages
-        self._outputs = list(graph.outputs)
+        self._outputs = {
+            name: x.origin.name if isinstance(x.origin, Input) else None
+            for name, x in graph.outputs.items()
+        }
+        """For each output, the input that it merely repeats, if any."""
         self._sized_by = {x.type.dim.name: name for name, x in graph.inputs.items() if x.type.dim}
 
     def run(self, inputs: Mapping[str, Array], pools: Mapping[str, int]) -> dict[str, Array]:
         """`inputs` must be contiguous and have the graph's types. Unused ones are ignored."""
         extents = {dim: len(inputs[name]) for dim, name in self._sized_by.items()}
         extents.update(pools)
-        values = dict(inputs)
+        made: dict[str, Array] = {}
         for stage in self._stages:
-            values.update(stage.run(values, extents))
-        return {name: values[name] for name in self._outputs}
+            # An output may have an input's name, and must not hide it from later stages.
+            made.update(stage.run({**made, **inputs}, extents))
+        return {
+            name: made[name] if source is None else inputs[source].copy()
+            for name, source in self._outputs.items()
+        }

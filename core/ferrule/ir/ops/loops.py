@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ferrule.ir.dtypes import I32, Array
-from ferrule.ir.graph import Body, Graph
+from ferrule.ir.graph import Body, Graph, Renamed
 from ferrule.ir.interpreter import run_nodes
 from ferrule.ir.op import op, require
 from ferrule.ir.ops.movement import reshape
@@ -59,6 +59,16 @@ def loop(
     types = (TensorType(I32, ()), *(operand.type for operand in operands))
     parameters = tuple(Tensor(type, Input(f"arg{i}")) for i, type in enumerate(types))
     results = {f"next{i + 1}": result for i, result in enumerate(step(*parameters))}
-    return scan.apply(
-        (count, *operands), {"body": Body(parameters, Graph(results)), "limit": limit}
-    )
+    body = Body(parameters, _private_copy(Graph(results)))
+    return scan.apply((count, *operands), {"body": body, "limit": limit})
+
+
+def _private_copy(graph: Graph) -> Graph:
+    """A tensor has one place and one layout, so a body shares none with the graph around it."""
+    own = {tensor: Tensor(tensor.type, tensor.origin) for tensor in graph.constants}
+
+    def rule(node: Node, renamed: Renamed) -> dict[Tensor, Tensor]:
+        copy = node.over([own.get(tensor) or renamed(tensor) for tensor in node.inputs])
+        return dict(zip(node.outputs, copy.outputs, strict=True))
+
+    return graph.rewrite(rule)

@@ -147,13 +147,15 @@ def _(
 
     def step(index: Tensor, *operands: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         peak, total, mixed, q, pages, hidden, ends, keys, values = operands
-        page = gather(pages, index, axis=1)
         at = index * page_size + constant(np.arange(page_size))
         seen = less(hidden, at) * less(at, ends)
+        # What a token does not see may be anything: a page that is gone, or a stale NaN.
+        page = gather(pages, index, axis=1) * reduce_max(seen).reshape(tokens)
+        columns = where(seen, transpose(gather(values, page), axes=(0, 1, 3, 2)), constant(0.0))
         scores = where(seen, matmul(q, gather(keys, page)), constant(-np.inf))
         new_peak = maximum(peak, reduce_max(scores))
         weights, decay = exp(scores - new_peak), exp(peak - new_peak)
-        added = matmul(weights, transpose(gather(values, page), axes=(0, 1, 3, 2)))
+        added = matmul(weights, columns)
         return new_peak, total * decay + reduce_sum(weights), mixed * decay + added
 
     positions = positions.reshape(tokens, 1, 1, 1)
