@@ -72,7 +72,19 @@ uint8_t* Pool::scratch(size_t bytes) {
 }
 
 void Pool::run(int64_t tasks, Task task, const void* context) {
-  if (tasks == 1) return task(context, 0, 0);
+  if (tasks == 1) {
+    task(context, 0, 0);
+    poll();
+  } else {
+    distribute(tasks, task, context);
+  }
+  if (cancelled_.load(std::memory_order_relaxed)) {
+    cancelled_ = false;
+    throw Interrupted();
+  }
+}
+
+void Pool::distribute(int64_t tasks, Task task, const void* context) {
   task_ = task;
   context_ = context;
   unfinished_.store(tasks, std::memory_order_relaxed);
@@ -85,10 +97,6 @@ void Pool::run(int64_t tasks, Task task, const void* context) {
   work(0);
   for (int spins = 0; unfinished_.load(std::memory_order_acquire); spins += spins < kSpins)
     relax(spins);
-  if (cancelled_.load(std::memory_order_relaxed)) {
-    cancelled_ = false;
-    throw Interrupted();
-  }
 }
 
 void Pool::announce() {

@@ -48,6 +48,7 @@ class Pool final : public Workers {
     std::condition_variable wake;
   };
 
+  void distribute(int64_t tasks, Task task, const void* context);
   void serve(int worker);
   void await_job(uint32_t seen);
   void work(int worker);

@@ -18,8 +18,8 @@ template <int Values, int Bytes, int Bits, int Group, int Zero, bool HasMinimum>
 struct BlockFormat {
   static constexpr int kValues = Values, kBytes = Bytes, kBits = Bits, kGroup = Group, kZero = Zero;
   static constexpr bool kHasMinimum = HasMinimum, kHasSubscales = Values > Group;
-  // If set, a code stands for its entry here, and kZero is taken from that.
-  static constexpr const uint8_t* kCodebook = nullptr;
+  // If so, a code stands for its entry in `kCodebook`, and kZero is taken from that.
+  static constexpr bool kHasCodebook = false;
 };
 
 // Low nibbles are the first `count` codes, and high nibbles the next.
@@ -50,9 +50,9 @@ using Q5_0 = Nibbles<22, 5, 16, false>;
 using Q5_1 = Nibbles<24, 5, 0, true>;
 
 struct IQ4_NL : Nibbles<18, 4, 128, false> {
-  static constexpr uint8_t kLevels[16] = {1,   24,  45,  63,  79,  93,  106, 118,
-                                          129, 141, 153, 166, 181, 197, 217, 241};
-  static constexpr const uint8_t* kCodebook = kLevels;
+  static constexpr uint8_t kCodebook[16] = {1,   24,  45,  63,  79,  93,  106, 118,
+                                            129, 141, 153, 166, 181, 197, 217, 241};
+  static constexpr bool kHasCodebook = true;
 };
 
 struct Q8_0 : BlockFormat<32, 34, 8, 32, 128, false> {
@@ -112,11 +112,12 @@ void decode_blocks(const uint8_t* from, int64_t count, float* values) {
     for (int group = 0; group < F::kValues / F::kGroup; ++group) {
       float scale = half_to_float(block.d), minimum = F::kHasMinimum ? half_to_float(block.m) : 0;
       if constexpr (F::kHasSubscales) scale *= block.scale[group];
-      if constexpr (F::kHasSubscales && F::kHasMinimum) minimum *= -block.minimum[group];
+      if constexpr (F::kHasSubscales && F::kHasMinimum) minimum *= -float(block.minimum[group]);
       for (int i = group * F::kGroup; i < (group + 1) * F::kGroup; ++i) {
         int code = block.code[i];
-        if constexpr (F::kCodebook != nullptr) code = F::kCodebook[code];
-        values[done + i] = scale * (code - F::kZero) + minimum;
+        if constexpr (F::kHasCodebook) code = F::kCodebook[code];
+        float value = scale * (code - F::kZero);
+        values[done + i] = F::kHasMinimum ? value + minimum : value;
       }
     }
   }

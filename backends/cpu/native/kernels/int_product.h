@@ -15,7 +15,7 @@ class IntProduct {
   static constexpr int kCentre = F::kBits == 5 ? 16 : F::kZero;
   static constexpr int kGroups = Panel<F>::kGroups, kGroupSteps = kSteps / kGroups;
   static constexpr int kChunk = 8;  // In slabs.
-  using Sum = Dot<F::kCodebook != nullptr ? 8 : F::kBits, kCentre>;
+  using Sum = Dot<F::kHasCodebook ? 8 : F::kBits, kCentre>;
 
   // 32 activations of one token. The codes never reach -128.
   struct Rounded {

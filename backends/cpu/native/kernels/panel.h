@@ -38,7 +38,7 @@ struct Panel {
       if constexpr (F::kBits == 8) return load<Ints>(planes + step * kPlane);
       Ints codes =
           shift_right(load<Ints>(planes + step / 2 * kPlane), step % 2 * 4) & 15 * kEachByte;
-      if constexpr (F::kCodebook != nullptr) codes = look_up(F::kCodebook, codes);
+      if constexpr (F::kHasCodebook) codes = look_up(F::kCodebook, codes);
       if constexpr (kUpperBits > 0) {
         int bit = step * kUpperBits, up = 4 - bit % 8;
         Ints upper = load<Ints>(planes + (4 + bit / 8) * kPlane);
@@ -95,8 +95,10 @@ struct Panel {
       for (int step = 0; step < kSteps; ++step) {
         float scale = from.scale(4 * step / F::kGroup, v)[lane];
         int32_t codes = from.codes(step, v)[lane];
-        for (int i = 0; i < 4; ++i)
-          *values++ = scale * ((codes >> 8 * i & 255) - F::kZero) + minimum;
+        for (int i = 0; i < 4; ++i) {
+          float value = scale * ((codes >> 8 * i & 255) - F::kZero);
+          *values++ = F::kHasMinimum ? value + minimum : value;
+        }
       }
     }
   }

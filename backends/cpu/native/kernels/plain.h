@@ -60,9 +60,9 @@ struct CachedQ8_0 {
   // The same bytes as the gguf package's quantizer, which rounds halves away from zero.
   static void encode(const float* values, int64_t count, uint8_t* to) {
     for (; count > 0; count -= 32, values += 32, to += 34) {
-      float peak = 0;
-      for (int i = 0; i < 32; ++i) peak = std::max(peak, std::abs(values[i]));
-      float scale = peak / 127, inverse = scale > 1e-36f ? 1 / scale : 0;
+      int32_t peak = 0;  // Compared as integers, so that a NaN wins and reaches the scale.
+      for (int i = 0; i < 32; ++i) peak = std::max(peak, load<int32_t>(values + i) & 0x7FFFFFFF);
+      float scale = std::bit_cast<float>(peak) / 127, inverse = scale > 1e-36f ? 1 / scale : 0;
       store(to, float_to_half(scale));
       for (int i = 0; i < 32; ++i) {
         float scaled = values[i] * inverse;
