@@ -1,0 +1,45 @@
+import contextlib
+import os
+from pathlib import Path
+
+import pytest
+
+from ferrule.scheduler import CompiledGraph
+from ferrule_cpu import tiers
+from ferrule_cpu.backend import CpuBackend
+from ferrule_cpu.device import CpuDevice
+from tests.cpu import builds
+from tests.plugin.fakes import schedule
+
+
+def _libraries():
+    """Every tier that can run here, or only the library that FERRULE_TEST_KERNELS names."""
+    if chosen := os.environ.get("FERRULE_TEST_KERNELS"):
+        return {"chosen": lambda: Path(chosen)}
+    native = {tier.name: lambda tier=tier: tier.library for tier in tiers.usable()}
+    return {**native, "emulated_avx512": builds.emulated_avx512}
+
+
+@pytest.fixture(scope="session", params=_libraries())
+def library(request):
+    return _libraries()[request.param]()
+
+
+class _Unpacking(CpuBackend):
+    def open(self, info, options):
+        return CpuDevice(self._library, options.threads, packing_limit=0)
+
+
+@pytest.fixture
+def compile(library):
+    """Compiles a graph for the tier under test, and closes it after the test."""
+    with contextlib.ExitStack() as stack:
+
+        def compile(graph, threads=1, packed=True):
+            backend = (CpuBackend if packed else _Unpacking)(library)
+            scheduler = schedule(backend, threads=threads, strict=True)
+            compiled = stack.enter_context(CompiledGraph(graph, scheduler))
+            assert not compiled.placement.decomposed
+            return compiled
+
+        yield compile

@@ -1,0 +1,90 @@
+"""References against NumPy and torch, and decompositions against both."""
+
+import gguf
+import numpy as np
+import pytest
+import torch
+
+from ferrule import ir
+from ferrule.compiler.decompose import decode_weight, decompose
+from ferrule.ir.dtypes import WEIGHT_TYPES
+from ferrule.ir.tensor import OPS
+from tests.ir.cases import CASES, LENGTHS, make_case
+from tests.ir.paged_batch import BATCHES
+from tests.ir.weights import gguf_values, normal, random_weight
+
+
+def on_primitives(graph):
+    graph = decompose(graph, lambda n: n.op.decompose and "no", decode_weight, lambda *_: None)
+    assert not any(node.op.decompose for node in graph.nodes)
+    return graph
+
+
+def test_every_op_has_a_case():
+    assert {node.op.name for name in CASES for node in make_case(name, 1).graph.nodes} == set(OPS)
+
+
+@pytest.mark.parametrize("length", LENGTHS)
+@pytest.mark.parametrize("name", CASES)
+def test_reference_and_decomposition(name, length):
+    case = make_case(name, length)
+    case.check(ir.evaluate(case.graph, case.inputs))
+    case.check(ir.evaluate(on_primitives(case.graph), case.inputs))
+
+
+@pytest.mark.parametrize("dtype", WEIGHT_TYPES, ids=str)
+def test_types_agree_with_gguf(dtype):
+    kind = gguf.GGMLQuantizationType[dtype.name.upper()]
+    assert (dtype.gguf_id, dtype.block, dtype.block_bytes) == (kind, *gguf.GGML_QUANT_SIZES[kind])
+    weight = random_weight(np.random.default_rng(0), dtype, 3, 512)
+    np.testing.assert_array_equal(weight.values(), gguf_values(weight))
+
+
+def as_stored(values, dtype):
+    kind = gguf.GGMLQuantizationType(dtype.gguf_id)
+    return torch.tensor(gguf.dequantize(gguf.quantize(values, kind), kind)).double().transpose(0, 1)
+
+
+@pytest.mark.parametrize("batch", BATCHES.values(), ids=BATCHES)
+def test_attention_equals_torch(batch):
+    inputs = batch.inputs()
+    expected = []
+    for sequence, (length, queries) in enumerate(batch.spans):
+        slots = batch.slots(inputs["table"][sequence], length)
+        behind = torch.arange(length - queries, length)[:, None] - torch.arange(length)
+        mask = ((behind >= 0) | (not batch.causal)) & (behind < (batch.window or length))
+        mixed = torch.nn.functional.scaled_dot_product_attention(
+            as_stored(inputs["q"][inputs["sequences"] == sequence], ir.F32),
+            as_stored(inputs["k"][slots], batch.key_type),
+            as_stored(inputs["v"][slots], batch.value_type),
+            attn_mask=mask,
+            enable_gqa=True,
+        )
+        expected.extend(mixed.transpose(0, 1).numpy())
+    graph = batch.graph(inputs)
+    for form in (graph, on_primitives(graph)):
+        np.testing.assert_allclose(ir.evaluate(form, inputs)["out"], expected, atol=5e-6)
+
+
+def test_a_token_that_sees_no_key_gives_zeros():
+    inputs = BATCHES["window5"].inputs()
+    inputs["ends"][:2] = 0, 100
+    graph = BATCHES["window5"].graph(inputs)
+    for form in (graph, on_primitives(graph)):
+        out = ir.evaluate(form, inputs)["out"]
+        assert not out[:2].any() and out[2:].all()
+
+
+@pytest.mark.parametrize("adjacent", [False, True])
+def test_rope_equals_torch(adjacent):
+    rng = np.random.default_rng(0)
+    x, angles = torch.tensor(normal(rng, 5, 3, 8)), torch.tensor(normal(rng, 5, 1, 4))
+    if adjacent:
+        turned = torch.view_as_complex(x.reshape(5, 3, 4, 2)) * torch.exp(1j * angles)
+        expected = torch.view_as_real(turned).flatten(2)
+    else:
+        both = angles.repeat(1, 1, 2)
+        expected = x * both.cos() + torch.cat((-x[..., 4:], x[..., :4]), -1) * both.sin()
+    at = ir.constant(angles[:, 0].numpy())
+    out = ir.rope(ir.constant(x.numpy()), ir.cos(at), ir.sin(at), adjacent=adjacent)
+    np.testing.assert_allclose(ir.evaluate(ir.Graph({"y": out}), {})["y"], expected, atol=1e-6)
