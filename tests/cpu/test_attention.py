@@ -98,3 +98,15 @@ def test_a_bad_index_is_an_error(compile, name, value, message):
     inputs[name][0] = value
     with pytest.raises(InputError, match=message):
         compile(PagedBatch().graph(inputs))(**inputs)
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+@pytest.mark.parametrize("name", ["k", "v"])
+def test_a_non_finite_entry_spares_the_neighbours_that_do_not_see_it(compile, name, poison):
+    batch = PagedBatch(((20, 20),), 40, 40, group=1, window=3)
+    inputs = batch.inputs()
+    compiled = compile(batch.graph(inputs))
+    clean = compiled(**inputs)["out"]
+    inputs[name][batch.slots(inputs["table"][0], 8)[7], :, 39] = poison
+    spared = np.r_[:7, 10:20]
+    assert_same_bits(compiled(**inputs)["out"][spared], clean[spared])

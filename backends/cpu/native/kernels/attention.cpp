@@ -180,6 +180,13 @@ class Attention {
       tile_kernels(keys_.type, count).score(segment, queries, first, end, scores);
       for (int i = 0; i < count; ++i) soften(queries[i], first, end, scores[i]);
       tile_kernels(values_.type, count).mix(segment, queries, first, end, scores);
+      // A zero weight does not cancel a NaN or an infinity that only a neighbour sees.
+      for (int i = 0; i < count; ++i) {
+        const Query& query = queries[i];
+        bool sees_part = query.first < query.end && query.end - query.first < end - first;
+        if (sees_part && query.result->has_nan(values_.width())) [[unlikely]]
+          tile_kernels(values_.type, 1).mix(segment, &query, query.first, query.end, scores + i);
+      }
     }
   }
 

@@ -23,6 +23,12 @@ struct alignas(64) Partial {
   }
   float* mixed() { return reinterpret_cast<float*>(this + 1); }
 
+  bool has_nan(int64_t width) {
+    Floats sum{};
+    for (int64_t i = 0; i < width; i += kLanes) sum += load<Floats>(mixed() + i);
+    return std::isnan(reduce(sum, kPlus));
+  }
+
   void merge(Partial& later, int64_t width) {
     if (later.total == 0) return;
     if (total == 0) return void(std::memcpy(this, &later, bytes(width)));

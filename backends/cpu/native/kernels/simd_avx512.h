@@ -1,7 +1,14 @@
 // AVX-512 F, BW, DQ, VL and VNNI: 32 registers of 16 lanes. simd_avx2.h explains each name.
 #pragma once
 
+// GCC 12 warns of the undefined vectors in its own header.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #include <immintrin.h>
+#pragma GCC diagnostic pop
 
 namespace ferrule {
 
