@@ -80,21 +80,17 @@ class CpuDevice:
         """Works in slices, giving back the file's pages, so that there are never two copies."""
         rows, columns = weight.shape
         row_bytes = weight.nbytes // rows
-        packed = self._heap.take((rows + -rows % _PANEL_ROWS) * row_bytes)
+        packed = Resident(self._heap.take((rows + -rows % _PANEL_ROWS) * row_bytes), packed=True)
         stride = max(1, _PACK_BYTES // row_bytes // _PANEL_ROWS) * _PANEL_ROWS
         for first in range(0, rows, stride):
-            at = first * row_bytes
-            part = replace(
-                weight, shape=(min(stride, rows - first), columns), offset=weight.offset + at
-            )
-            source, target = Resident(part.data), Resident(packed[at:], packed=True)
+            shape = min(stride, rows - first), columns
+            part = replace(weight, shape=shape, offset=weight.offset + first * row_bytes)
+            source = Resident(part.data).argument(part)
             executor = _native.Executor()
-            executor.add_call(
-                self._library, "pack", [source.argument(part)], [target.argument(part)], ()
-            )
+            executor.add_call(self._library, "pack", [source], [packed.argument(weight)], [first])
             executor.run(self._pool, (), ())
             part.evict()
-        return Resident(packed, packed=True)
+        return packed
 
     def compile(self, program: Program) -> CpuExecutable:
         return CpuExecutable(program, self._library, self._pool)

@@ -18,13 +18,17 @@ struct TileKernels {
   MixValues mix;
 };
 
-TileKernels tile_kernels(Type type, int count) {
+TileKernels tile_kernels(const Operand& pool, int count) {
   TileKernels found;
   with_constant<kQueries>(count, [&](auto queries) {
     auto of = [&]<class F>(F) {
-      return TileKernels{score_keys<F, queries>, mix_values<F, queries>};
+      auto score =
+          pool.width() % kLanes ? score_keys<F, queries, true> : score_keys<F, queries, false>;
+      return TileKernels{score, mix_values<F, queries>};
     };
-    found = type == Type::kF16 ? of(F16()) : type == Type::kF32 ? of(F32()) : of(CachedQ8_0());
+    found = pool.type == Type::kF16   ? of(F16())
+            : pool.type == Type::kF32 ? of(F32())
+                                      : of(CachedQ8_0());
   });
   return found;
 }
@@ -177,15 +181,15 @@ class Attention {
       }
       if (first >= end) continue;
       alignas(64) Scores scores[kQueries];
-      tile_kernels(keys_.type, count).score(segment, queries, first, end, scores);
+      tile_kernels(keys_, count).score(segment, queries, first, end, scores);
       for (int i = 0; i < count; ++i) soften(queries[i], first, end, scores[i]);
-      tile_kernels(values_.type, count).mix(segment, queries, first, end, scores);
+      tile_kernels(values_, count).mix(segment, queries, first, end, scores);
       // A zero weight does not cancel a NaN or an infinity that only a neighbour sees.
       for (int i = 0; i < count; ++i) {
         const Query& query = queries[i];
         bool sees_part = query.first < query.end && query.end - query.first < end - first;
         if (sees_part && query.result->has_nan(values_.width())) [[unlikely]]
-          tile_kernels(values_.type, 1).mix(segment, &query, query.first, query.end, scores + i);
+          tile_kernels(values_, 1).mix(segment, &query, query.first, query.end, scores + i);
       }
     }
   }

@@ -58,27 +58,28 @@ struct Segment {
 using Scores = float[kSegment];
 
 // Lanes run along the head, so each score is summed the same way in a tile of any size.
-template <class F, int Queries>
-void score_keys(const Segment& segment, const Query* queries, int first, int end, Scores* scores) {
+// A Ragged head ends inside a vector.
+template <class F, int Queries, bool Ragged>
+TILE void score_keys(const Segment& segment, const Query* queries, int first, int end,
+                     Scores* scores) {
   int64_t width = segment.key_width;
   for (int key = first / 4 * 4; key < end; key += 4) {
     Floats sums[Queries][4] = {};
-    auto step = [&](int64_t at, int64_t count) __attribute__((always_inline)) {
-      UNROLL for (int k = 0; k < 4; ++k) {
+    auto step = [&](int64_t at, int64_t count) {
+      repeat<4>([&](auto k) {
         Floats values = vector_some<F>(segment.keys[key + k], at, count);
-        UNROLL for (int q = 0; q < Queries; ++q) {
+        repeat<Queries>([&](auto q) {
           sums[q][k] = fma(values, load_some(queries[q].values + at, count), sums[q][k]);
-        }
-      }
+        });
+      });
     };
     int64_t at = 0;
     for (; at + kLanes <= width; at += kLanes) step(at, kLanes);
-    if (at < width) [[unlikely]]
-      step(at, width - at);
-    UNROLL for (int q = 0; q < Queries; ++q) {
+    if constexpr (Ragged) step(at, width - at);
+    repeat<Queries>([&](auto q) {
       store(scores[q] + key,
             sum_each(sums[q][0], sums[q][1], sums[q][2], sums[q][3]) * segment.scale);
-    }
+    });
   }
 }
 
@@ -106,26 +107,25 @@ inline void soften(const Query& query, int first, int end, float* scores) {
 
 // Mixes Vectors * kLanes columns of the values, from `at` on, of which the last has `count` lanes.
 template <class F, int Queries, int Vectors>
-INLINE void mix_columns(const Segment& segment, const Query* queries, int first, int end,
-                        const Scores* weights, int64_t at, int64_t count) {
+void mix_columns(const Segment& segment, const Query* queries, int first, int end,
+                 const Scores* weights, int64_t at, int64_t count) {
   Floats sums[Queries][Vectors] = {};
   for (int key = first; key < end; ++key) {
-    UNROLL for (int v = 0; v < Vectors; ++v) {
+    repeat<Vectors>([&](auto v) {
       Floats values = vector_some<F>(segment.values[key], at + v * kLanes, count);
-      UNROLL for (int q = 0; q < Queries; ++q) {
-        sums[q][v] = fma(values, splat(weights[q][key]), sums[q][v]);
-      }
-    }
+      repeat<Queries>(
+          [&](auto q) { sums[q][v] = fma(values, splat(weights[q][key]), sums[q][v]); });
+    });
   }
-  UNROLL for (int q = 0; q < Queries; ++q) {
-    UNROLL for (int v = 0; v < Vectors; ++v)
-        store(queries[q].result->mixed() + at + v * kLanes, sums[q][v]);
-  }
+  repeat<Queries>([&](auto q) {
+    repeat<Vectors>(
+        [&](auto v) { store(queries[q].result->mixed() + at + v * kLanes, sums[q][v]); });
+  });
 }
 
 template <class F, int Queries>
-void mix_values(const Segment& segment, const Query* queries, int first, int end,
-                const Scores* weights) {
+TILE void mix_values(const Segment& segment, const Query* queries, int first, int end,
+                     const Scores* weights) {
   int64_t at = 0, width = segment.value_width;
   for (; at + 4 * kLanes <= width; at += 4 * kLanes)
     mix_columns<F, Queries, 4>(segment, queries, first, end, weights, at, kLanes);

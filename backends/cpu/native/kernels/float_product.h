@@ -1,5 +1,5 @@
-// Products with F32, F16 and BF16 weights. A panel is [column][32 rows], and each output is one
-// chain of multiply-adds in column order, in decode and in prefill alike.
+// Products with F32, F16 and BF16 weights. A strip is [column][row], and each output is one chain
+// of multiply-adds in column order, in decode and in prefill alike.
 #pragma once
 
 #include "format.h"
@@ -10,7 +10,7 @@ namespace ferrule {
 template <class F>
 class FloatProduct {
   static constexpr int kChunk = 128;  // In columns.
-  static constexpr int kColumnBytes = kPanelRows * F::kBytes;
+  static constexpr int kColumnBytes = kLanes * F::kBytes;
   static_assert(kChunk * kPanelRows * sizeof(float) <= kUnpackedBytes);
 
   static INLINE float* chunk_of(const Activations& x, int64_t column, int64_t token) {
@@ -19,42 +19,33 @@ class FloatProduct {
 
   // `w` and `sums` point at the tile's first row. Decode is the tile of one token and all rows.
   template <class Weights, int Vectors, int Tokens>
-  static void tile(const uint8_t* w, int columns, const float* x, float* sums) {
+  static TILE void tile(Strips w, int columns, const float* x, float* sums) {
     Floats running[Tokens][Vectors];
-    UNROLL for (int i = 0; i < Tokens * Vectors; ++i) {
-      running[i / Vectors][i % Vectors] =
-          load<Floats>(sums + i / Vectors * kPanelRows + i % Vectors * kLanes);
+    auto each = [](auto body) {
+      repeat<Tokens>([&](auto t) { repeat<Vectors>([&](auto v) { body(t, v); }); });
+    };
+    each([&](auto t, auto v) { running[t][v] = load<Floats>(sums + t * kPanelRows + v * kLanes); });
+    for (int column = 0; column < columns; ++column) {
+      each([&](auto t, auto v) {
+        running[t][v] = fma(Weights::vector(w[v], column * kLanes), splat(x[t * kChunk + column]),
+                            running[t][v]);
+      });
     }
-    for (int column = 0; column < columns; ++column, w += kPanelRows * Weights::kBytes) {
-      if constexpr (Tokens == 1) prefetch_ahead<kColumnBytes>(w);
-      UNROLL for (int t = 0; t < Tokens; ++t) {
-        UNROLL for (int v = 0; v < Vectors; ++v) {
-          running[t][v] =
-              fma(Weights::vector(w, v * kLanes), splat(x[t * kChunk + column]), running[t][v]);
-        }
-      }
-    }
-    UNROLL for (int i = 0; i < Tokens * Vectors; ++i) {
-      store(sums + i / Vectors * kPanelRows + i % Vectors * kLanes,
-            running[i / Vectors][i % Vectors]);
-    }
+    each([&](auto t, auto v) { store(sums + t * kPanelRows + v * kLanes, running[t][v]); });
   }
 
  public:
-  static void pack(const uint8_t* rows, int count, int64_t columns, uint8_t* panel) {
-    if (count < kPanelRows) std::memset(panel, 0, columns * kColumnBytes);
-    for (int64_t first = 0; first < columns; first += kChunk) {
-      for (int row = 0; row < count; ++row) {
-        for (int64_t column = first; column < std::min(first + kChunk, columns); ++column)
-          std::memcpy(panel + column * kColumnBytes + row * F::kBytes,
-                      rows + (row * columns + column) * F::kBytes, F::kBytes);
-      }
+  static void interleave(const uint8_t* rows, int count, int64_t columns, uint8_t* strip) {
+    for (int64_t column = 0; column < columns; ++column, strip += kColumnBytes) {
+      for (int lane = 0; lane < count; ++lane)
+        std::memcpy(strip + lane * F::kBytes, rows + (lane * columns + column) * F::kBytes,
+                    F::kBytes);
     }
   }
 
-  static void extract(const uint8_t* panel, int row, int64_t columns, float* values) {
+  static void extract(const uint8_t* strip, int lane, int64_t columns, float* values) {
     for (int64_t column = 0; column < columns; ++column)
-      values[column] = F::vector(panel + column * kColumnBytes, row - row % kLanes)[row % kLanes];
+      values[column] = F::vector(strip, column * kLanes)[lane];
   }
 
   static int64_t token_bytes(int64_t columns) { return round_up(columns, kChunk) * sizeof(float); }
@@ -65,21 +56,24 @@ class FloatProduct {
                   chunk_of(into, column, token));
   }
 
-  static void multiply(const uint8_t* panel, const Activations& x, int64_t first, int64_t count,
-                       float* sums, uint8_t* unpacked) {
+  static void multiply(Strips panel, const Activations& x, int64_t first, int64_t count,
+                       float* sums, uint8_t* scratch) {
+    Strips unpacked{scratch, kChunk * sizeof(Floats)};
     for (int64_t column = 0; column < x.columns; column += kChunk) {
       int columns = std::min<int64_t>(kChunk, x.columns - column);
-      const uint8_t* w = panel + column * kColumnBytes;
+      Strips w = panel.after(column * kColumnBytes);
       if (count == 1) {
         tile<F, kPanelVectors, 1>(w, columns, chunk_of(x, column, first), sums);
         continue;
       }
-      decode_floats<F>(w, columns * kPanelRows, reinterpret_cast<float*>(unpacked));
+      for (int v = 0; v < kPanelVectors; ++v)
+        decode_floats<F>(w[v], columns * kLanes, reinterpret_cast<float*>(unpacked[v]));
       for (int64_t t = 0; t < count; t += kFloatTokens) {
         with_constant<kFloatTokens>(count - t, [&](auto tokens) {
-          for (int row = 0; row < kPanelRows; row += 2 * kLanes)
-            tile<F32, 2, tokens>(unpacked + row * sizeof(float), columns,
-                                 chunk_of(x, column, first + t), sums + t * kPanelRows + row);
+          for (int v = 0; v < kPanelVectors; v += 2)
+            tile<F32, 2, tokens>({unpacked[v], unpacked.stride}, columns,
+                                 chunk_of(x, column, first + t),
+                                 sums + t * kPanelRows + v * kLanes);
         });
       }
     }

@@ -6,11 +6,23 @@
 
 namespace ferrule {
 
-// A matrix is repacked, losslessly and at the same size, into panels of 32 interleaved rows. Each
-// lane of a vector then owns one output, so a product needs no horizontal sums, and each output is
-// summed in column order whatever the batch, the tile or the thread.
+// A matrix is repacked, losslessly and at the same size, into strips of kLanes interleaved rows.
+// Each lane of a vector then owns one output, so a product needs no horizontal sums, and each
+// output is summed in column order whatever the batch, the tile or the thread.
+//
+// A task takes a panel of 32 rows. All the panels' first strips are stored together, then their
+// second strips, and so on. A thread that works through panels therefore reads several long runs
+// of memory at once, and the hardware prefetches several runs faster than one.
 constexpr int kPanelRows = 32;
 constexpr int kPanelVectors = kPanelRows / kLanes;
+
+struct Strips {
+  uint8_t* first;
+  int64_t stride;
+
+  uint8_t* operator[](int v) const { return first + v * stride; }
+  Strips after(int64_t bytes) const { return {first + bytes, stride}; }
+};
 
 // Room for one chunk of a panel, unpacked. It is meant to stay in the L1 cache.
 constexpr int kUnpackedBytes = 20 * 1024;
@@ -27,27 +39,44 @@ struct Format {
   void (*decode)(const uint8_t* from, int64_t count, float* values);
   // Stores values. Null unless a cache can have this type.
   void (*encode)(const float* values, int64_t count, uint8_t* to);
-  // Interleaves up to 32 rows. Any others become zeros.
-  void (*pack)(const uint8_t* rows, int count, int64_t columns, uint8_t* panel);
-  // Decodes one row of a panel.
-  void (*extract)(const uint8_t* panel, int row, int64_t columns, float* values);
+  // Interleaves up to kLanes rows.
+  void (*interleave)(const uint8_t* rows, int count, int64_t columns, uint8_t* strip);
+  // Decodes one row of a strip.
+  void (*extract)(const uint8_t* strip, int lane, int64_t columns, float* values);
   // The bytes of Activations that one token takes.
   int64_t (*token_bytes)(int64_t columns);
   void (*prepare)(const float* row, int64_t token, const Activations& into);
   // Adds the products of `count` tokens, from `first` on, to sums[count][32].
-  void (*multiply)(const uint8_t* panel, const Activations& x, int64_t first, int64_t count,
-                   float* sums, uint8_t* unpacked);
+  void (*multiply)(Strips panel, const Activations& x, int64_t first, int64_t count, float* sums,
+                   uint8_t* unpacked);
 
   int64_t bytes(int64_t values) const { return values / block_values * block_bytes; }
+
+  // One panel of a packed matrix.
+  Strips panel(const Operand& w, int64_t index) const {
+    int64_t strip = kLanes * bytes(w.width());
+    return {w.data + index * strip, divide_up(w.rows(), kPanelRows) * strip};
+  }
+
+  // Packs up to 32 rows. Any others become zeros.
+  void pack(const uint8_t* rows, int count, int64_t columns, Strips into) const {
+    int64_t strip = kLanes * bytes(columns);
+    for (int v = 0; v < kPanelVectors; ++v, count -= kLanes) {
+      if (count < kLanes) std::memset(into[v], 0, strip);
+      if (count > 0) interleave(rows + v * strip, std::min(count, kLanes), columns, into[v]);
+    }
+  }
 };
 
 const Format& format_of(Type type);
 
-// Asks for weights well before they are needed: the hardware's prefetcher stops at every 4 KB.
+// Asks for the weights that are a little ahead in each strip.
 template <int Bytes>
-INLINE void prefetch_ahead(const uint8_t* weights) {
-  constexpr int kDistance = 2048;
-  UNROLL for (int at = 0; at < Bytes; at += 64) __builtin_prefetch(weights + kDistance + at);
+INLINE void prefetch_ahead(Strips weights) {
+  constexpr int kDistance = 512;
+  UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+    UNROLL for (int at = 0; at < Bytes; at += 64) __builtin_prefetch(weights[v] + kDistance + at);
+  }
 }
 
 }  // namespace ferrule

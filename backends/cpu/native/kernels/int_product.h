@@ -5,7 +5,7 @@
 // runs all the tokens past that. Both go through `tile`, so they give the same bits.
 #pragma once
 
-#include "panel.h"
+#include "strip.h"
 
 namespace ferrule {
 
@@ -13,7 +13,7 @@ template <class F>
 class IntProduct {
   // 5-bit codes with no zero of their own are centred too, or AVX2's 16-bit sums would overflow.
   static constexpr int kCentre = F::kBits == 5 ? 16 : F::kZero;
-  static constexpr int kGroups = Panel<F>::kGroups, kGroupSteps = kSteps / kGroups;
+  static constexpr int kGroups = Strip<F>::kGroups, kGroupSteps = kSteps / kGroups;
   static constexpr int kChunk = 8;  // In slabs.
   using Sum = Dot<F::kHasCodebook ? 8 : F::kBits, kCentre>;
 
@@ -25,14 +25,17 @@ class IntProduct {
     int32_t seeds[2];
   };
 
+  // One slab of a panel, in each of its two forms. `v` picks a strip.
   struct Packed {
-    typename Panel<F>::Slab slab;
+    Strips panel;
+    int64_t slab;
 
-    INLINE auto codes(int step, int v) const { return Sum::prepare(slab.codes(step, v)); }
-    INLINE Floats scale(int group, int v) const { return slab.scale(group, v); }
+    INLINE auto of(int v) const { return Strip<F>::slab(panel[v], slab); }
+    INLINE auto codes(int step, int v) const { return Sum::prepare(of(v).codes(step)); }
+    INLINE Floats scale(int group, int v) const { return of(v).scale(group); }
     INLINE Floats minimum(int v) const {
-      if constexpr (kCentre == F::kZero) return slab.minimum(v);
-      return fma(slab.scale(0, v), splat(float(kCentre - F::kZero)), slab.minimum(v));
+      if constexpr (kCentre == F::kZero) return of(v).minimum();
+      return fma(of(v).scale(0), splat(float(kCentre - F::kZero)), of(v).minimum());
     }
   };
 
@@ -52,40 +55,41 @@ class IntProduct {
 
   // One slab against Vectors * kLanes rows, from vector `first` on, and Tokens tokens.
   template <int Vectors, int Tokens, class Weights>
-  static INLINE void tile(const Weights& w, int first, const Rounded* x, float* sums) {
-    UNROLL for (int group = 0; group < kGroups; ++group) {
+  static void tile(const Weights& w, int first, const Rounded* x, float* sums) {
+    repeat<kGroups>([&](int group) {
       Sum dots[Tokens][Vectors];
-      UNROLL for (int t = 0; t < Tokens; ++t) {
-        UNROLL for (auto& dot : dots[t])
-            dot.start(kCentre ? splat(x[t * kChunk].seeds[group]) : Ints{});
-      }
-      UNROLL for (int step = group * kGroupSteps; step < (group + 1) * kGroupSteps; ++step) {
-        UNROLL for (int t = 0; t < Tokens; ++t) {
+      repeat<Tokens>([&](auto t) {
+        Ints seeds = kCentre ? splat(x[t * kChunk].seeds[group]) : Ints{};
+        repeat<Vectors>([&](auto v) { dots[t][v].start(seeds); });
+      });
+      repeat<kGroupSteps>([&](int within) {
+        int step = group * kGroupSteps + within;
+        repeat<Tokens>([&](auto t) {
           Ints four = splat(load<int32_t>(x[t * kChunk].codes + 4 * step));
-          UNROLL for (int v = 0; v < Vectors; ++v) dots[t][v].add(w.codes(step, first + v), four);
-        }
-      }
-      UNROLL for (int v = 0; v < Vectors; ++v) {
+          repeat<Vectors>([&](auto v) { dots[t][v].add(w.codes(step, first + v), four); });
+        });
+      });
+      repeat<Vectors>([&](auto v) {
         Floats scale = w.scale(group, first + v), minimum{};
         if constexpr (F::kHasMinimum) minimum = w.minimum(first + v);
-        UNROLL for (int t = 0; t < Tokens; ++t) {
+        repeat<Tokens>([&](auto t) {
+          const Rounded& token = x[t * kChunk];
           float* at = sums + t * kPanelRows + (first + v) * kLanes;
-          Floats sum =
-              fma(to_floats(dots[t][v].total()), scale * x[t * kChunk].scale, load<Floats>(at));
-          if constexpr (F::kHasMinimum) sum = fma(minimum, splat(x[t * kChunk].sum), sum);
+          Floats sum = fma(to_floats(dots[t][v].total()), scale * token.scale, load<Floats>(at));
+          if constexpr (F::kHasMinimum) sum = fma(minimum, splat(token.sum), sum);
           store(at, sum);
-        }
-      }
-    }
+        });
+      });
+    });
   }
 
-  static INLINE Packed stream(const uint8_t* panel, int64_t slab) {
-    constexpr int kBytes = Panel<F>::kBlockBytes / Panel<F>::kSlabs;
-    prefetch_ahead<kBytes>(panel + slab * kBytes);
-    return {Panel<F>::slab(panel, slab)};
+  static INLINE Packed stream(Strips panel, int64_t slab) {
+    constexpr int kBytes = Strip<F>::kBlockBytes / Strip<F>::kSlabs;
+    prefetch_ahead<kBytes>(panel.after(slab * kBytes));
+    return {panel, slab};
   }
 
-  static void decode(const uint8_t* panel, const Activations& x, int64_t token, float* sums) {
+  static TILE void decode(Strips panel, const Activations& x, int64_t token, float* sums) {
     for (int64_t slab = 0; slab < x.columns / kSlab; ++slab) {
       Packed w = stream(panel, slab);
       constexpr int kVectors = std::min(kPanelVectors, 4);
@@ -105,8 +109,8 @@ class IntProduct {
   }
 
   template <int Tokens>
-  static void prefill(const Unpacked* __restrict w, int slabs, const Rounded* __restrict x,
-                      float* __restrict sums) {
+  static TILE void prefill(const Unpacked* __restrict w, int slabs, const Rounded* __restrict x,
+                           float* __restrict sums) {
     for (int slab = 0; slab < slabs; ++slab) {
       _Pragma("GCC unroll 1") for (int v = 0; v < kPanelVectors; v += Sum::kVectors) {
         asm volatile("" ::: "memory");  // Or GCC hoists the broadcasts, and spills them.
@@ -146,7 +150,7 @@ class IntProduct {
     }
   }
 
-  static void multiply(const uint8_t* panel, const Activations& x, int64_t first, int64_t count,
+  static void multiply(Strips panel, const Activations& x, int64_t first, int64_t count,
                        float* sums, uint8_t* scratch) {
     if (count == 1) return decode(panel, x, first, sums);
     auto* unpacked = reinterpret_cast<Unpacked*>(scratch);

@@ -9,6 +9,13 @@
 namespace ferrule {
 namespace {
 
+void pack_panel(const Operand& w, int64_t index, Strips into) {
+  const Format& format = format_of(w.type);
+  int64_t first = index * kPanelRows;
+  format.pack(w.data + first * format.bytes(w.width()),
+              std::min<int64_t>(kPanelRows, w.rows() - first), w.width(), into);
+}
+
 // One product of tokens with some matrices, all of which have the tokens' width.
 class Product {
  public:
@@ -65,10 +72,10 @@ class Product {
     const Operand& w = weights_[which];
     const Format& format = format_of(w.type);
     uint8_t* scratch = own(task.worker);
-    const uint8_t* panel = w.data + task.panel * kPanelRows * format.bytes(columns_);
+    Strips panel = format.panel(w, task.panel);
     if (!w.packed) {
-      format.pack(panel, rows_in(w, task.panel), columns_, scratch + kPackingAt);
-      panel = scratch + kPackingAt;
+      panel = {scratch + kPackingAt, kLanes * format.bytes(columns_)};
+      pack_panel(w, task.panel, panel);
     }
     auto* sums = reinterpret_cast<float*>(scratch + kUnpackedBytes + buffer * kSumsBytes);
     std::fill_n(sums, task.count * kPanelRows, 0.f);
@@ -77,9 +84,6 @@ class Product {
   }
 
   static int64_t panels_of(const Operand& w) { return divide_up(w.rows(), kPanelRows); }
-  static int rows_in(const Operand& w, int64_t panel) {
-    return std::min<int64_t>(kPanelRows, w.rows() - panel * kPanelRows);
-  }
 
  private:
   static constexpr int64_t kBlockTokens = 256;
@@ -145,13 +149,12 @@ Operand matrix_at(const Operand& batch, int64_t index) {
 
 }  // namespace
 
+// Packs some of a matrix's rows, from the row that the attribute gives, into the whole.
 KERNEL(pack) {
-  const Operand& w = call.in[0];
-  const Format& format = format_of(w.type);
-  int64_t bytes = kPanelRows * format.bytes(w.width());
-  parallel(call.workers, Product::panels_of(w), [&](int64_t panel, int) {
-    format.pack(w.data + panel * bytes, Product::rows_in(w, panel), w.width(),
-                call.out[0].data + panel * bytes);
+  const Operand& rows = call.in[0];
+  int64_t first = int64_t(call.attrs[0]) / kPanelRows;
+  parallel(call.workers, Product::panels_of(rows), [&](int64_t panel, int) {
+    pack_panel(rows, panel, format_of(rows.type).panel(call.out[0], first + panel));
   });
 }
 

@@ -56,11 +56,11 @@ KERNEL(gather) {
   int64_t count = indices.size(), bytes = format.bytes(inner);
   check_indices("gather index", indices, length);
   parallel_rows(call.workers, table.span(0, axis) * count, inner, [&](int64_t at, int) {
-    int64_t row = at / count * length + indices.ints()[at % count], within = row % kPanelRows;
+    int64_t row = at / count * length + indices.ints()[at % count];
     float* out = call.out[0].floats() + at * inner;
-    if (table.packed)
-      return format.extract(table.data + (row - within) * bytes, within, inner, out);
-    format.decode(table.data + row * bytes, inner, out);
+    if (!table.packed) return format.decode(table.data + row * bytes, inner, out);
+    Strips panel = format.panel(table, row / kPanelRows);
+    format.extract(panel[row % kPanelRows / kLanes], row % kLanes, inner, out);
   });
 }
 

@@ -11,6 +11,7 @@
 #include <cstring>
 
 #define INLINE inline __attribute__((always_inline))
+#define TILE __attribute__((noinline, flatten))
 #define UNROLL _Pragma("GCC unroll 32")
 
 namespace ferrule {
@@ -103,6 +104,16 @@ INLINE Floats exp(Floats x) {
 }
 
 INLINE Floats swiglu(Floats gate, Floats up) { return gate / (1.f + exp(-gate)) * up; }
+
+// Calls `function` with each of 0 to Count - 1. Unlike a loop, this is unrolled early enough for
+// the compiler to keep an array of accumulators in registers. The caller must be a TILE.
+template <int Count, class Function>
+inline void repeat(Function function) {
+  if constexpr (Count > 0) {
+    repeat<Count - 1>(function);
+    function(std::integral_constant<int, Count - 1>());
+  }
+}
 
 // Calls `function` with `count`, which is 1 to `Most`, as a compile-time constant.
 template <int Most, class Function>

@@ -59,9 +59,12 @@ struct Dot {
 
   INLINE void start(Ints seeds) { sums = __m256i(seeds); }
 
+  // As intrinsics, GCC reorders these and then spills, which costs a quarter of prefill's speed.
   INLINE void add(Codes codes, Ints activations) {
-    sums = _mm256_add_epi16(sums, _mm256_maddubs_epi16(__m256i(codes), __m256i(activations)));
-    asm volatile("" : "+x"(sums));  // Or GCC forms all the products first, and spills them.
+    __m256i pairs;
+    asm volatile("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0"
+                 : "+x"(sums), "=x"(pairs)
+                 : "x"(codes), "x"(activations));
   }
 
   INLINE Ints total(int16_t factor = 1) const {
