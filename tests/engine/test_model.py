@@ -78,6 +78,15 @@ def test_a_full_context(tiny):
             model.chat([{"role": "user", "content": "a" * 60}], stream=True)
 
 
+@pytest.mark.parametrize("unit", ["ab ", "a"])
+def test_a_huge_text_is_refused_without_being_tokenized_whole(model, unit):
+    text = unit * 3_000_000
+    with pytest.raises(ContextError, match="well over"):
+        model.generate(text)
+    with pytest.raises(ContextError, match="well over"):
+        model.chat([{"role": "user", "content": text}])
+
+
 def test_batches_interleaved_streams_and_threads_agree(model):
     prompts, options = [random_ids(length) for length in (3, 700, 64, 31)], letters(model)
 

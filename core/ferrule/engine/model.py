@@ -137,7 +137,7 @@ class Model:
 
     @cached_property
     def _template(self) -> ChatTemplate:
-        return ChatTemplate(self.info.metadata, self._text())
+        return ChatTemplate(self.info.metadata, self._text(), self.info.context)
 
     def _answer(
         self, prompt: Prompt, stream: bool, options: Mapping[str, Any]
@@ -153,7 +153,10 @@ class Model:
         engine.check_ids(options.logit_bias or (), "logit_bias")
         tokenizer = self._text() if options.stop else self._tokenizer
         encoded = (
-            self.tokenize(prompt) if isinstance(prompt, str) else prompt for prompt in prompts
+            self._text().encode(prompt, context=engine.context)
+            if isinstance(prompt, str)
+            else prompt
+            for prompt in prompts
         )
         return [
             Request(engine.check_prompt(ids), options, tokenizer, engine.context) for ids in encoded

@@ -23,7 +23,10 @@ _SECONDS_PER_MESSAGE = 0.01
 class ChatTemplate:
     """The template in a model's metadata. It is read and compiled on first use."""
 
-    def __init__(self, metadata: Mapping[str, Any], tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, metadata: Mapping[str, Any], tokenizer: Tokenizer, context: int | None = None
+    ) -> None:
+        self._context = context
         self._metadata = metadata
         self._tokenizer = tokenizer
         self._compiled: dict[str, Template] = {}
@@ -46,7 +49,8 @@ class ChatTemplate:
             key = f"{_KEY}.tool_use"
         defaults = {"add_generation_prompt": add_generation_prompt, **self._defaults}
         parts = tokenizer.marker_pattern.split(self._prompt(key, defaults, hidden))
-        return tokenizer.with_bos(tokenizer.encode_parts(list(map(quoter.restore, parts))))
+        ids = tokenizer.encode_parts(list(map(quoter.restore, parts)), self._context)
+        return tokenizer.with_bos(ids)
 
     @cached_property
     def _quoter(self) -> Quoter:

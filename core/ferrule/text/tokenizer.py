@@ -8,7 +8,7 @@ from typing import Any, SupportsIndex
 
 from tokenizers import AddedToken
 
-from ferrule.errors import InputError
+from ferrule.errors import ContextError, InputError
 from ferrule.text.fields import Fields, malformed
 from ferrule.text.from_gguf import from_gguf
 from ferrule.text.from_json import from_json
@@ -19,6 +19,7 @@ from ferrule.text.vocabulary import Added
 _BLANKS = "\t\n\v\f\r \x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(
     map(chr, range(0x2000, 0x200B))
 )
+_SLICE = 1 << 16
 
 
 def check_text(text: object, what: str) -> None:
@@ -81,22 +82,32 @@ class Tokenizer:
             self._anchor = secrets.token_hex(16)
             pipeline.add_tokens([AddedToken(self._anchor, normalized=False)])
 
-    def encode(self, text: str, add_special: bool = True, parse_special: bool = True) -> list[int]:
+    def encode(
+        self,
+        text: str,
+        add_special: bool = True,
+        parse_special: bool = True,
+        context: int | None = None,
+    ) -> list[int]:
         """The ids of `text`.
 
         `add_special` adds the BOS and EOS that the model expects, unless they are already there.
         Without `parse_special`, a marker in the text is spelled out like any other word.
+        A text that is far too long for `context` is refused without being read to its end.
         """
         check_text(text, "The text to tokenize")
-        ids = self.encode_parts(self.marker_pattern.split(text) if parse_special else [text])
+        parts = self.marker_pattern.split(text) if parse_special else [text]
+        ids = self.encode_parts(parts, context)
         if add_special:
             ids = self.with_bos(ids)
             if self._add_eos and self._closer is not None and ids[1:][-1:] != [self._closer]:
                 ids.append(self._closer)
         return ids
 
-    def encode_parts(self, parts: list[str]) -> list[int]:
+    def encode_parts(self, parts: list[str], context: int | None = None) -> list[int]:
         """The ids of plain texts that alternate with markers, as `marker_pattern.split` gives."""
+        if context is not None and sum(map(len, parts)) > max(_SLICE, 2 * context):
+            self._refuse_excess(parts, context)
         tokens = [self.markers[marker] for marker in parts[1::2]]
         ids: list[int] = []
         for index, text in enumerate(parts[::2]):
@@ -143,6 +154,19 @@ class Tokenizer:
                 return b""
             piece = self._shown[token] = self._vocabulary.piece(self._checked(token))
         return piece
+
+    def _refuse_excess(self, parts: list[str], context: int) -> None:
+        """Counts slice by slice. Cuts make that count too high, but not twofold."""
+        count = len(parts) // 2
+        for text in parts[::2]:
+            text = text.strip(_BLANKS)
+            for start in range(0, len(text) or 1, _SLICE):
+                count += len(self._encode_plain(text[start : start + _SLICE], first=False))
+                if count > 2 * context:
+                    raise ContextError(
+                        f"The prompt has well over the {context:,} tokens that the context holds. "
+                        "Shorten it, or load the model with a larger context."
+                    )
 
     def _encode_plain(self, text: str, first: bool) -> list[int]:
         pipeline = self._vocabulary.pipeline
