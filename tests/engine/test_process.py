@@ -21,6 +21,10 @@ def load(**options):
 
 def answer(model):
     return model.generate("Hi", max_tokens=4, seed=0, ignore_eos=True).tokens
+
+def in_background(function):
+    threading.Thread(target=function, daemon=True).start()
+    time.sleep(0.3)
 """
 
 
@@ -125,10 +129,17 @@ def test_a_forked_child(run, busy):
     [
         "answer(model)",
         "stream = model.generate('Hi', stream=True); next(stream)",
+        "in_background(lambda: model.generate(LONG))",
+        "in_background(lambda: model.generate('Hi', ignore_eos=True))",
     ],
 )
 def test_exit_with_a_model_open(run, activity):
     run(f"""
+        class SlowExit:
+            def __del__(self, sleep=time.sleep):
+                sleep(0.3)  # Lets a daemon thread wake in a half-finalized interpreter.
+
+        sys.modules["slow_exit"] = SlowExit()
         model = load()
         {activity}
     """)

@@ -2,6 +2,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
+#include <unistd.h>
 
 #include "executor.h"
 #include "pool.h"
@@ -29,16 +30,36 @@ std::vector<std::string> features() {
   return found;
 }
 
+thread_local PyThreadState* suspended;
+
+// Once the interpreter is exiting, Python ends a daemon thread that asks for the GIL by unwinding
+// its stack, which C++ frames turn into an abort. Such a thread sleeps here instead.
+void resume() {
+  struct Park {
+    bool unwinding = true;
+    ~Park() {
+      while (unwinding) pause();
+    }
+  } park;
+  PyEval_RestoreThread(suspended);
+  park.unwinding = false;
+}
+
 // Runs Python's signal handlers. What one raises stays pending until `run` has unwound.
 bool signalled() {
-  nb::gil_scoped_acquire gil;
-  return PyErr_CheckSignals() != 0;
+  resume();
+  bool raised = PyErr_CheckSignals() != 0;
+  suspended = PyEval_SaveThread();
+  return raised;
 }
 
 void run(Executor& executor, Pool& pool, const std::vector<uintptr_t>& buffers,
          const std::vector<int64_t>& extents) {
   try {
-    nb::gil_scoped_release released;
+    struct Released {
+      Released() { suspended = PyEval_SaveThread(); }
+      ~Released() { resume(); }
+    } released;
     executor.run(pool, buffers, extents);
   } catch (const Interrupted&) {
     throw nb::python_error();

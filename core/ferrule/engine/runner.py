@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -85,9 +84,7 @@ class Runner:
 
     def close(self) -> None:
         self._scheduler.close()
-        if self._network is not None:
-            self._network = None
-            gc.collect()  # Graphs are cyclic, and their weights keep the file open and mapped.
+        self._network = None  # Its weights keep the file open and mapped.
 
     def _reserve(self, sequence: Tokens, length: int) -> list[int]:
         while len(sequence.pages) * PAGE_SIZE < length:

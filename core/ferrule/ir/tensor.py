@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -94,7 +95,7 @@ class State:
 
 
 class Tensor:
-    __slots__ = ("origin", "type")
+    __slots__ = ("__weakref__", "origin", "type")
     __array_ufunc__ = None  # NumPy scalars then leave `scalar * tensor` to us.
 
     def __init__(self, type: TensorType, origin: Node | Input | State | Weight) -> None:
@@ -165,7 +166,7 @@ class Tensor:
 class Node:
     """One use of an op. Nodes run in the order in which they were made."""
 
-    __slots__ = ("attrs", "inputs", "op", "outputs", "serial")
+    __slots__ = ("_outputs", "attrs", "inputs", "op", "serial", "types")
     _serials = itertools.count()
 
     def __init__(
@@ -178,15 +179,29 @@ class Node:
         self.op = op
         self.inputs = tuple(inputs)
         self.attrs = attrs
-        self.outputs = tuple(Tensor(type, self) for type in types)
+        self.types = tuple(types)
         self.serial = next(self._serials)
+        self._outputs: list[weakref.ref[Tensor] | None] = [None] * len(self.types)
+
+    @property
+    def outputs(self) -> tuple[Tensor, ...]:
+        """Held weakly, since each holds this node: with a cycle, a dropped graph would keep its
+        weights' file mapped until the collector ran. One that nobody holds is made anew."""
+        outputs = []
+        for index, reference in enumerate(self._outputs):
+            tensor = reference() if reference else None
+            if tensor is None:
+                tensor = Tensor(self.types[index], self)
+                self._outputs[index] = weakref.ref(tensor)
+            outputs.append(tensor)
+        return tuple(outputs)
 
     def __repr__(self) -> str:
         return f"{self.op.name}({', '.join(map(repr, self.inputs))})"
 
     def over(self, inputs: Sequence[Tensor]) -> Node:
         """The same op on other tensors of the same types."""
-        return Node(self.op, inputs, self.attrs, [output.type for output in self.outputs])
+        return Node(self.op, inputs, self.attrs, self.types)
 
 
 def input(name: str, shape: Sequence[int | Dim], dtype: DType = F32) -> Tensor:

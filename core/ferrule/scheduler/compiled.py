@@ -10,7 +10,6 @@ from numpy.typing import ArrayLike
 from ferrule.errors import InputError
 from ferrule.ir import I32, Array, Graph, TensorType
 from ferrule.scheduler.guard import Guard
-from ferrule.scheduler.plan import Plan
 from ferrule.scheduler.scheduler import Scheduler
 
 
@@ -23,9 +22,9 @@ class CompiledGraph:
             x.type.dim.name: x.type.dim.limit for x in graph.states.values() if x.type.dim
         }
         self._scheduler = scheduler
-        self._graph = graph
+        self._plan = scheduler.plan(None, lambda: graph)
         self._guard = Guard("compiled graph", scheduler.close)
-        self.placement = self._plan().placement
+        self.placement = self._plan.placement
 
     def __call__(self, /, **inputs: ArrayLike) -> dict[str, Array]:
         if missing := self._types.keys() - inputs.keys():
@@ -34,10 +33,7 @@ class CompiledGraph:
         arrays = {
             name: _checked(name, inputs[name], type, extents) for name, type in self._types.items()
         }
-        return self._guard.call(lambda: self._scheduler.run(self._plan(), arrays))
-
-    def _plan(self) -> Plan:
-        return self._scheduler.plan(None, lambda: self._graph)
+        return self._guard.call(self._scheduler.run, self._plan, arrays)
 
     def close(self) -> None:
         self._guard.close()

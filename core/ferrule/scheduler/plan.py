@@ -70,3 +70,7 @@ class Plan:
             name: made[name] if source is None else inputs[source].copy()
             for name, source in self._outputs.items()
         }
+
+    def close(self) -> None:
+        """Drops the executables, and with them their hold on weights."""
+        self._stages = ()

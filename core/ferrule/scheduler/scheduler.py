@@ -54,7 +54,8 @@ class Scheduler:
         self._pool_extents = extents
 
     def close(self) -> None:
-        self._plans.clear()
+        while self._plans:
+            self._plans.popitem()[1].close()
         self._decoded.cache_clear()
         for residence in self._residences.values():
             residence.close()
