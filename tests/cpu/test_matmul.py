@@ -27,11 +27,14 @@ def product_graph(weight):
 
 
 def rounded(x):
-    """Each 32 activations as multiples of their largest magnitude over 127."""
-    blocks = x.reshape(len(x), x.shape[1] // 32, 32)
+    """A row's two largest as they are, and each 32 of the rest as multiples of their peak / 127."""
+    kept = np.zeros_like(x)
+    largest = np.argsort(-np.abs(x), axis=1, kind="stable")[:, :2]
+    np.put_along_axis(kept, largest, np.take_along_axis(x, largest, 1), 1)
+    blocks = (x - kept).reshape(len(x), x.shape[1] // 32, 32)
     peak = np.abs(blocks).max(-1, keepdims=True)
     codes = np.rint(blocks * (np.float32(127) / np.where(peak, peak, 1)))
-    return (codes * peak.astype(float) / 127).reshape(x.shape)
+    return (codes * peak.astype(float) / 127).reshape(x.shape) + kept
 
 
 def assert_product(actual, x, weight):

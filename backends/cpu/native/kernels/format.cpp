@@ -28,7 +28,7 @@ constexpr Format kBlockFormat = {F::kValues,
                                  encode,
                                  Strip<F>::interleave,
                                  Strip<F>::extract,
-                                 IntProduct<F>::token_bytes,
+                                 rounded_token_bytes,
                                  IntProduct<F>::prepare,
                                  IntProduct<F>::multiply};
 

@@ -5,7 +5,7 @@
 // runs all the tokens past that. Both go through `tile`, so they give the same bits.
 #pragma once
 
-#include "strip.h"
+#include "rounding.h"
 
 namespace ferrule {
 
@@ -14,16 +14,7 @@ class IntProduct {
   // 5-bit codes with no zero of their own are centred too, or AVX2's 16-bit sums would overflow.
   static constexpr int kCentre = F::kBits == 5 ? 16 : F::kZero;
   static constexpr int kGroups = Strip<F>::kGroups, kGroupSteps = kSteps / kGroups;
-  static constexpr int kChunk = 8;  // In slabs.
   using Sum = Dot<F::kHasCodebook ? 8 : F::kBits, kCentre>;
-
-  // 32 activations of one token. The codes never reach -128.
-  struct Rounded {
-    int8_t codes[kSlab];
-    float scale;
-    float sum;  // Of the rounded values: what a slab's minimum is multiplied by.
-    int32_t seeds[2];
-  };
 
   // One slab of a panel, in each of its two forms. `v` picks a strip.
   struct Packed {
@@ -47,11 +38,7 @@ class IntProduct {
     INLINE Floats scale(int group, int v) const { return scales[v][group]; }
     INLINE Floats minimum(int v) const { return scales[v][1]; }
   };
-  static_assert(kChunk * sizeof(Unpacked) <= kUnpackedBytes && kGroups + F::kHasMinimum <= 2);
-
-  static INLINE Rounded* chunk_of(const Activations& x, int64_t slab, int64_t token) {
-    return reinterpret_cast<Rounded*>(x.data) + (slab / kChunk * x.tokens + token) * kChunk;
-  }
+  static_assert(kChunkSlabs * sizeof(Unpacked) <= kUnpackedBytes && kGroups + F::kHasMinimum <= 2);
 
   // One slab against Vectors * kLanes rows, from vector `first` on, and Tokens tokens.
   template <int Vectors, int Tokens, class Weights>
@@ -59,13 +46,13 @@ class IntProduct {
     repeat<kGroups>([&](int group) {
       Sum dots[Tokens][Vectors];
       repeat<Tokens>([&](auto t) {
-        Ints seeds = kCentre ? splat(x[t * kChunk].seeds[group]) : Ints{};
+        Ints seeds = kCentre ? splat(x[t * kChunkSlabs].seeds[group]) : Ints{};
         repeat<Vectors>([&](auto v) { dots[t][v].start(seeds); });
       });
       repeat<kGroupSteps>([&](int within) {
         int step = group * kGroupSteps + within;
         repeat<Tokens>([&](auto t) {
-          Ints four = splat(load<int32_t>(x[t * kChunk].codes + 4 * step));
+          Ints four = splat(load<int32_t>(x[t * kChunkSlabs].codes + 4 * step));
           repeat<Vectors>([&](auto v) { dots[t][v].add(w.codes(step, first + v), four); });
         });
       });
@@ -73,7 +60,7 @@ class IntProduct {
         Floats scale = w.scale(group, first + v), minimum{};
         if constexpr (F::kHasMinimum) minimum = w.minimum(first + v);
         repeat<Tokens>([&](auto t) {
-          const Rounded& token = x[t * kChunk];
+          const Rounded& token = x[t * kChunkSlabs];
           float* at = sums + t * kPanelRows + (first + v) * kLanes;
           Floats sum = fma(to_floats(dots[t][v].total()), scale * token.scale, load<Floats>(at));
           if constexpr (F::kHasMinimum) sum = fma(minimum, splat(token.sum), sum);
@@ -94,7 +81,7 @@ class IntProduct {
       Packed w = stream(panel, slab);
       constexpr int kVectors = std::min(kPanelVectors, 4);
       UNROLL for (int v = 0; v < kPanelVectors; v += kVectors) {
-        tile<kVectors, 1>(w, v, chunk_of(x, slab, token) + slab % kChunk, sums);
+        tile<kVectors, 1>(w, v, rounded_at(x, slab, token), sums);
       }
     }
   }
@@ -109,8 +96,8 @@ class IntProduct {
   }
 
   template <int Tokens>
-  static TILE void prefill(const Unpacked* __restrict w, int slabs, const Rounded* __restrict x,
-                           float* __restrict sums) {
+  static TILE void sweep(const Unpacked* __restrict w, int slabs, const Rounded* __restrict x,
+                         float* __restrict sums) {
     for (int slab = 0; slab < slabs; ++slab) {
       _Pragma("GCC unroll 1") for (int v = 0; v < kPanelVectors; v += Sum::kVectors) {
         asm volatile("" ::: "memory");  // Or GCC hoists the broadcasts, and spills them.
@@ -119,48 +106,35 @@ class IntProduct {
     }
   }
 
- public:
-  static int64_t token_bytes(int64_t columns) {
-    return round_up(columns / kSlab, kChunk) * sizeof(Rounded);
-  }
-
-  static void prepare(const float* row, int64_t token, const Activations& into) {
-    for (int64_t slab = 0; slab < into.columns / kSlab; ++slab, row += kSlab) {
-      Rounded& rounded = chunk_of(into, slab, token)[slab % kChunk];
-      Ints peaks{};  // Compared as integers, so that a NaN wins and reaches the result.
-      UNROLL for (int i = 0; i < kSlab; i += kLanes) {
-        peaks = kLarger(peaks, load<Ints>(row + i) & 0x7FFFFFFF);
-      }
-      float peak = std::bit_cast<float>(reduce(peaks, kLarger));
-      float inverse = peak > 1e-36f ? 127 / peak : 0;
-      int32_t sum = 0;
-      UNROLL for (int group = 0; group < kGroups; ++group) {
-        Ints sums{};
-        UNROLL for (int i = group * F::kGroup; i < (group + 1) * F::kGroup; i += kLanes) {
-          Ints codes = round_to_ints(load<Floats>(row + i) * inverse);
-          store_i8(rounded.codes + i, codes);
-          sums += codes;
-        }
-        auto four = fold(sums, kPlus);
-        rounded.seeds[group] = Sum::seed(four[0] + four[1], four[2] + four[3]);
-        sum += four[0] + four[1] + four[2] + four[3];
-      }
-      rounded.scale = peak * (1.f / 127);
-      rounded.sum = rounded.scale * sum;
-    }
-  }
-
-  static void multiply(Strips panel, const Activations& x, int64_t first, int64_t count,
-                       float* sums, uint8_t* scratch) {
-    if (count == 1) return decode(panel, x, first, sums);
-    auto* unpacked = reinterpret_cast<Unpacked*>(scratch);
-    for (int64_t slab = 0; slab < x.columns / kSlab; slab += kChunk) {
-      int slabs = std::min<int64_t>(kChunk, x.columns / kSlab - slab);
+  static void prefill(Strips panel, const Activations& x, int64_t first, int64_t count, float* sums,
+                      Unpacked* unpacked) {
+    for (int64_t slab = 0; slab < x.columns / kSlab; slab += kChunkSlabs) {
+      int slabs = std::min<int64_t>(kChunkSlabs, x.columns / kSlab - slab);
       for (int i = 0; i < slabs; ++i) unpack(stream(panel, slab + i), unpacked[i]);
       for (int64_t t = 0; t < count; t += kDotTokens) {
         with_constant<kDotTokens>(count - t, [&](auto tokens) {
-          prefill<tokens>(unpacked, slabs, chunk_of(x, slab, first + t), sums + t * kPanelRows);
+          sweep<tokens>(unpacked, slabs, rounded_at(x, slab, first + t), sums + t * kPanelRows);
         });
+      }
+    }
+  }
+
+ public:
+  static constexpr auto prepare = round_token<Sum, F::kGroup>;
+
+  static void multiply(Strips panel, const Activations& x, int64_t first, int64_t count,
+                       float* sums, uint8_t* scratch) {
+    if (count == 1) {
+      decode(panel, x, first, sums);
+    } else {
+      prefill(panel, x, first, count, sums, reinterpret_cast<Unpacked*>(scratch));
+    }
+    for (int64_t t = 0; t < count; ++t, sums += kPanelRows) {
+      for (auto [column, value] : outliers_of(x, first + t)) {
+        UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+          Floats weights = Strip<F>::column(panel[v], column);
+          store(sums + v * kLanes, fma(weights, splat(value), load<Floats>(sums + v * kLanes)));
+        }
       }
     }
   }

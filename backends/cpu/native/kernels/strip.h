@@ -83,19 +83,17 @@ struct Strip {
     }
   }
 
+  // One column of all the rows, decoded.
+  static INLINE Floats column(const uint8_t* strip, uint32_t index) {
+    Slab from = slab(strip, index / kSlab);
+    Ints codes = shift_right(from.codes(index % kSlab / 4), index % 4 * 8) & 255;
+    Floats values = from.scale(index % kSlab / F::kGroup) * to_floats(codes - F::kZero);
+    if constexpr (F::kHasMinimum) values += from.minimum();
+    return values;
+  }
+
   static void extract(const uint8_t* strip, int lane, int64_t columns, float* values) {
-    for (int64_t index = 0; index < columns / kSlab; ++index) {
-      Slab from = slab(strip, index);
-      float minimum = F::kHasMinimum ? from.minimum()[lane] : 0;
-      for (int step = 0; step < kSteps; ++step) {
-        float scale = from.scale(4 * step / F::kGroup)[lane];
-        int32_t codes = from.codes(step)[lane];
-        for (int i = 0; i < 4; ++i) {
-          float value = scale * ((codes >> 8 * i & 255) - F::kZero);
-          *values++ = F::kHasMinimum ? value + minimum : value;
-        }
-      }
-    }
+    for (int64_t index = 0; index < columns; ++index) values[index] = column(strip, index)[lane];
   }
 
  private:
