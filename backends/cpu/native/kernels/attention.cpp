@@ -64,9 +64,12 @@ class Attention {
     int64_t kept = split ? units * segments : 0;
     uint8_t* scratch = workers.scratch((kept + 2 * workers.count()) * bytes);
     parallel(workers, kept, [&](int64_t task, int) {
-      const Run& run = runs_[task / segments / kv_heads_];
-      if (task % segments < run.segments())
-        attend(run, task / segments % kv_heads_, task % segments, scratch + task * bytes);
+      // Heads are innermost here: a page holds them side by side, so reads run on from task to
+      // task.
+      int64_t unit = task % units, segment = task / units;
+      const Run& run = runs_[unit / kv_heads_];
+      if (segment < run.segments())
+        attend(run, unit % kv_heads_, segment, scratch + (unit * segments + segment) * bytes);
     });
     auto gather = [&](int64_t unit, int worker) {
       // Heads are outermost, so that every worker's share has early and late tokens alike.
@@ -154,6 +157,7 @@ class Attention {
         segment.values[key] = values_.data + (row + offset) * segment.value_bytes;
       }
     }
+    segment.prefetch(first, end);
     std::fill(segment.keys + first / 4 * 4, segment.keys + first, segment.keys[first]);
     std::fill(segment.keys + end, segment.keys + round_up(end, 4), segment.keys[first]);
   }

@@ -53,6 +53,16 @@ struct Segment {
   const uint8_t *keys[kSegment], *values[kSegment];
   int64_t key_width, value_width, key_bytes, value_bytes;
   float scale;
+
+  // Asks for the rows in an order that keeps several runs of memory going at once.
+  INLINE void prefetch(int first, int end) const {
+    for (int i = 0; i < kSegment; ++i) {
+      int key = i % 4 * (kSegment / 4) + i / 4;
+      if (key < first || key >= end) continue;
+      for (int64_t at = 0; at < key_bytes; at += 64) __builtin_prefetch(keys[key] + at, 0, 2);
+      for (int64_t at = 0; at < value_bytes; at += 64) __builtin_prefetch(values[key] + at, 0, 2);
+    }
+  }
 };
 
 using Scores = float[kSegment];
