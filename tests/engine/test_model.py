@@ -78,7 +78,7 @@ def test_a_full_context(tiny):
             model.chat([{"role": "user", "content": "a" * 60}], stream=True)
 
 
-@pytest.mark.parametrize("unit", ["ab ", "a"])
+@pytest.mark.parametrize("unit", ["ab ", "a", " ", "\n"])
 def test_a_huge_text_is_refused_without_being_tokenized_whole(model, unit):
     text = unit * 3_000_000
     with pytest.raises(ContextError, match="well over"):

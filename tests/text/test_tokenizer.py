@@ -3,6 +3,7 @@ import subprocess
 import sys
 import time
 from functools import cache
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -282,3 +283,12 @@ def test_start_up_is_light_and_a_fork_is_silent():
         timeout=60,
     )
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
+
+
+@pytest.mark.parametrize("repo", [SMOLLM, GPT2, BERT])
+@seeded
+@given(text=texts(*MARKERS))
+def test_slicing_a_long_text_keeps_its_ids(repo, text):
+    text = (text + " The quick fox, 1234 times.\n\n  Don't") * 40
+    with mock.patch("ferrule.text.tokenizer._SLICE", 300):
+        assert hub_tokenizer(repo, "gguf").encode(text) == oracle(repo).encode(text).ids

@@ -1,6 +1,7 @@
 """Text to token ids and back."""
 
 import operator
+import re
 import reprlib
 import secrets
 from collections.abc import Iterable, Mapping
@@ -20,6 +21,8 @@ _BLANKS = "\t\n\v\f\r \x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(
     map(chr, range(0x2000, 0x200B))
 )
 _SLICE = 1 << 16
+_OVERLAP = 256
+_WORD_END = re.compile(r"[^\W\d_](?=[ \n,.\u3002\uff0c])")
 
 
 def check_text(text: object, what: str) -> None:
@@ -106,17 +109,18 @@ class Tokenizer:
 
     def encode_parts(self, parts: list[str], context: int | None = None) -> list[int]:
         """The ids of plain texts that alternate with markers, as `marker_pattern.split` gives."""
+        tokens, texts = [self.markers[marker] for marker in parts[1::2]], parts[::2]
+        for index, token in enumerate(tokens):
+            if self._markers[token].lstrip:
+                texts[index] = texts[index].rstrip(_BLANKS)
+            if self._markers[token].rstrip:
+                texts[index + 1] = texts[index + 1].lstrip(_BLANKS)
         if context is not None and sum(map(len, parts)) > max(_SLICE, 2 * context):
-            self._refuse_excess(parts, context)
-        tokens = [self.markers[marker] for marker in parts[1::2]]
+            self._refuse_excess(texts, context)
         ids: list[int] = []
-        for index, text in enumerate(parts[::2]):
-            if index and self._markers[tokens[index - 1]].rstrip:
-                text = text.lstrip(_BLANKS)
-            if index < len(tokens) and self._markers[tokens[index]].lstrip:
-                text = text.rstrip(_BLANKS)
+        for index, text in enumerate(texts):
             if text:
-                ids += self._encode_plain(text, first=index == 0)
+                ids += self._encode_sliced(text, first=index == 0)
             ids += tokens[index : index + 1]
         return ids
 
@@ -155,11 +159,10 @@ class Tokenizer:
             piece = self._shown[token] = self._vocabulary.piece(self._checked(token))
         return piece
 
-    def _refuse_excess(self, parts: list[str], context: int) -> None:
-        """Counts slice by slice. Cuts make that count too high, but not twofold."""
-        count = len(parts) // 2
-        for text in parts[::2]:
-            text = text.strip(_BLANKS)
+    def _refuse_excess(self, texts: list[str], context: int) -> None:
+        """Counts slice by slice. Blind cuts make that count too high, but not twofold."""
+        count = len(texts) - 1
+        for text in texts:
             for start in range(0, len(text) or 1, _SLICE):
                 count += len(self._encode_plain(text[start : start + _SLICE], first=False))
                 if count > 2 * context:
@@ -167,6 +170,25 @@ class Tokenizer:
                         f"The prompt has well over the {context:,} tokens that the context holds. "
                         "Shorten it, or load the model with a larger context."
                     )
+
+    def _encode_sliced(self, text: str, first: bool) -> list[int]:
+        """The library holds the GIL and ignores Ctrl-C, so a long text goes in by slices.
+
+        A cut is made at the end of a word, once it is seen that no token spans it. The next slice
+        starts a little earlier, so that it is not taken for the start of a text.
+        """
+        ids: list[int] = []
+        start = repeated = cut = 0
+        while found := _WORD_END.search(text, cut + _SLICE):
+            cut = found.end()
+            lead = self._encode_plain(text[cut - _OVERLAP : cut], first)
+            if (
+                self._encode_plain(text[cut - _OVERLAP : cut + _OVERLAP], first)[: len(lead)]
+                == lead
+            ):
+                ids += self._encode_plain(text[start:cut], first)[repeated:]
+                start, repeated = cut - _OVERLAP, len(lead)
+        return ids + self._encode_plain(text[start:], first)[repeated:]
 
     def _encode_plain(self, text: str, first: bool) -> list[int]:
         pipeline = self._vocabulary.pipeline
