@@ -155,3 +155,30 @@ def test_a_local_file_needs_no_slow_import(model):
     imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
     assert "numpy" in imported
     assert not imported & {"rich", "gguf", "huggingface_hub", "safetensors", "torch"}
+
+
+@pytest.mark.parametrize(
+    ("rest", "cause"), [("Hi >/dev/full", "No space left"), ("<&-", "There is no prompt")]
+)
+def test_an_unusable_stream_is_one_message(model, rest, cause):
+    command = [
+        "sh",
+        "-c",
+        f'"$@" {rest}',
+        "sh",
+        sys.executable,
+        "-m",
+        "ferrule",
+        "run",
+        model,
+        *GREEDY,
+    ]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert done.returncode and done.stderr.startswith("error: ") and cause in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_timings_never_reach_standard_output(model):
+    command = ["sh", "-c", '"$@" 2>&-', "sh", sys.executable, "-m", "ferrule", "run", model, "Hi"]
+    done = subprocess.run([*command, *GREEDY], capture_output=True, timeout=60)
+    assert done.stdout.decode() == expected(model, "Hi") + "\n"

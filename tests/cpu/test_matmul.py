@@ -71,6 +71,15 @@ def test_matmul_packed_and_mapped(compile, rng, dtype, rows, width, counts):
         assert_same_bits(mapped(x=x)["y"], y)
 
 
+def test_two_outliers_do_not_coarsen_their_block(compile, rng, dtype):
+    weight, x = random_weight(rng, dtype, 8, 256), normal(rng, 3, 256)
+    x[:, [3, 9]] = 1000, -500
+    w = gguf_values(weight).astype(float)
+    error = np.abs(compile(product_graph(weight))(x=x)["y"] - x @ w.T)
+    half_step = np.abs(np.delete(x, [3, 9], 1)).max() / 254
+    assert (error < half_step * np.abs(w).sum(1)).all()
+
+
 def test_batched_matmul(compile, rng, dtype):
     weight, x = random_weight(rng, dtype, 3, 5, 256), normal(rng, 3, 2, 256)
     y = compile(ir.Graph({"y": ir.matmul(ir.constant(x), ir.constant(weight))}))()["y"]

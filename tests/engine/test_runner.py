@@ -56,7 +56,7 @@ def test_a_decode_step_makes_the_same_calls_at_any_depth(tmp_path):
     def calls(layers):
         path, events = write_llama(tmp_path / f"{layers}.gguf", layers=layers, text=False), []
         with runtime.load(path, "cpu", threads=1) as model:
-            steps = model._engine.steps(model._requests([[1, 2]], {"temperature": 0}))
+            steps = model._engine._steps(model._requests([[1, 2]], {"temperature": 0}))
             next(steps), next(steps)
             sys.setprofile(lambda frame, event, argument: events.append(event))
             try:

@@ -34,6 +34,12 @@ def test_text_form():
 
 
 ERRORS = {
+    "outputs by name": lambda: ir.Graph(X + 1),
+    "tensors, not ndarray": lambda: ir.Graph({"y": np.ones(2)}),
+    "list of lengths": lambda: ir.input("x", 3),
+    "real numbers": lambda: ir.constant("a"),
+    "cannot take ndarray": lambda: np.ones(8) + X,
+    "eps must be a number": lambda: ir.rms_norm(X, zeros(8), eps="a"),
     r"add\(f32\[t<=4, 8\], .*do not broadcast": lambda: X + zeros(7),
     "types differ": lambda: X + N,
     "must be tensors": lambda: ir.add(X, np.zeros(8)),
@@ -71,7 +77,7 @@ ERRORS = {
     "positive integer": lambda: ir.input("a", (0, 2)),
     "more than 6 axes": lambda: ir.input("a", [1] * 7),
     "no multiple of 32": lambda: ir.state("s", (2, 33), ir.Q8_0),
-    "must be f32 or i32": lambda: ir.input("a", [2], ir.F16),
+    "must be ir.F32 or ir.I32": lambda: ir.input("a", [2], ir.F16),
     "do not fit in 32 bits": lambda: ir.constant([2**31]),
     "needs 8 bytes but has 4": lambda: ir.Weight("w", ir.F32, (2,), np.zeros(4, np.uint8)),
     "is a state or a constant": lambda: ir.Graph({"y": POOL}),

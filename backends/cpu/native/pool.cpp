@@ -5,6 +5,7 @@
 
 #include <bit>
 #include <new>
+#include <stdexcept>
 
 namespace ferrule {
 namespace {
@@ -154,7 +155,12 @@ int64_t Pool::claim(int share, bool own) {
 
 void Pool::poll() {
   if (Clock::now() < next_poll_) return;
-  if (interrupted_()) cancelled_ = true;
+  bool interrupted = interrupted_();
+  if (getpid() != owner_) {  // A signal handler forked, and the others' tasks will never finish.
+    if (interrupted) throw Interrupted();
+    throw std::runtime_error("its threads did not survive a fork");
+  }
+  if (interrupted) cancelled_ = true;
   next_poll_ = Clock::now() + kPollEvery;
 }
 

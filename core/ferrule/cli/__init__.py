@@ -4,6 +4,7 @@ import io
 import signal
 import sys
 
+from ferrule.cli.terminal import note
 from ferrule.errors import FerruleError
 
 
@@ -14,8 +15,8 @@ def main() -> None:
         from ferrule.cli.app import app  # Here, so that Ctrl-C is quiet during imports too.
 
         app(prog_name="ferrule")
-    except FerruleError as error:
-        print(f"error: {error}", file=sys.stderr)
+    except (FerruleError, OSError) as error:
+        note(f"error: {error}")
         sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)

@@ -34,7 +34,7 @@ def run(
     if raw and system is not None:
         raise InputError("--system needs the chat template, which --raw skips. Leave one out.")
     GenerationOptions(**generation)  # A bad flag should not have to wait for a download.
-    if prompt is None and not sys.stdin.isatty():
+    if prompt is None and not (sys.stdin and sys.stdin.isatty()):
         prompt = _piped_prompt()
     with runtime.load(source, **load) as model:
         history = [] if system is None else [{"role": "system", "content": system}]
@@ -73,9 +73,11 @@ class Conversation:
 
 
 def _piped_prompt() -> str:
+    prompt = ""
     try:
-        with open(sys.stdin.fileno(), encoding="utf-8-sig", closefd=False) as piped:
-            prompt = piped.read().removesuffix("\n")
+        if sys.stdin:
+            with open(sys.stdin.fileno(), encoding="utf-8-sig", closefd=False) as piped:
+                prompt = piped.read().removesuffix("\n")
     except UnicodeDecodeError as error:
         raise InputError(f"Standard input is not UTF-8 text: {error}.") from None
     if not prompt.strip():

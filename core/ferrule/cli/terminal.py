@@ -8,7 +8,8 @@ _UNWRAPPED = 10_000
 
 
 def note(text: str, end: str = "\n") -> None:
-    print(text, end=end, file=sys.stderr, flush=True)
+    if sys.stderr:  # If it is closed, `print` would take standard output instead.
+        print(text, end=end, file=sys.stderr, flush=True)
 
 
 def show(text: str = "", end: str = "\n") -> None:

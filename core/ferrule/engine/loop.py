@@ -13,7 +13,7 @@ import numpy as np
 from ferrule.engine.graphs import CacheLayout
 from ferrule.engine.options import KV_TYPES, LoadOptions
 from ferrule.engine.request import Request
-from ferrule.engine.results import Piece
+from ferrule.engine.results import Piece, Result
 from ferrule.engine.runner import MAX_OUTPUTS, Chunk, Runner, Tokens
 from ferrule.errors import ContextError, InputError
 from ferrule.ir import Array
@@ -75,16 +75,22 @@ class Engine:
             self._runner.release(sequence)
         return logits
 
+    def complete(self, requests: Sequence[Request]) -> list[Result]:
+        with contextlib.closing(self._steps(requests)) as steps:
+            for _ in steps:
+                pass
+        return [request.result() for request in requests]
+
     def stream(self, request: Request) -> Generator[Piece, None, None]:
         shown = 0
-        with contextlib.closing(self.steps([request])) as steps:
+        with contextlib.closing(self._steps([request])) as steps:
             for _ in steps:
                 if not request.finish_reason and shown < len(request.pieces):
                     shown += 1
                     yield Piece(request.pieces[-1])
         yield Piece("".join(request.pieces[shown:]), request.result())
 
-    def steps(self, requests: Sequence[Request]) -> Generator[None, None, None]:
+    def _steps(self, requests: Sequence[Request]) -> Generator[None, None, None]:
         """Runs the requests together, pausing after each step."""
         waiting = deque(request for request in requests if not request.finish_reason)
         active: list[Request] = []

@@ -97,12 +97,9 @@ class Model:
 
     def generate_batch(self, prompts: Sequence[Prompt], **options: Any) -> list[Result]:
         """Continues several prompts together, which is faster than one by one."""
-        if isinstance(prompts, str) or not isinstance(prompts, Sequence):
+        if isinstance(prompts, str) or not np.iterable(prompts):
             raise InputError("generate_batch takes a list of prompts; for one, use generate.")
-        requests = self._requests(prompts, options)
-        for _ in self._engine.steps(requests):
-            pass
-        return [request.result() for request in requests]
+        return self._engine.complete(self._requests(prompts, options))
 
     def tokenize(
         self, text: str, add_special: bool = True, parse_special: bool = True
@@ -142,9 +139,8 @@ class Model:
     def _answer(
         self, prompt: Prompt, stream: bool, options: Mapping[str, Any]
     ) -> Result | Iterator[Piece]:
-        if stream:
-            return self._engine.stream(*self._requests([prompt], options))
-        return self.generate_batch([prompt], **options)[0]
+        requests = self._requests([prompt], options)
+        return self._engine.stream(*requests) if stream else self._engine.complete(requests)[0]
 
     def _requests(self, prompts: Sequence[Prompt], given: Mapping[str, Any]) -> list[Request]:
         """All is checked here, so a stream fails when it is asked for, not when it is read."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from typing import Any, TypeVar
@@ -81,7 +81,7 @@ class GenerationOptions:
         _number(self, "frequency_penalty", -1000, 1000)
         _flags(self, "ignore_eos")
         if self.stop is not None:
-            _require(isinstance(self.stop, Iterable), "stop", self.stop, "a list of strings")
+            _require(np.iterable(self.stop), "stop", self.stop, "a list of strings")
             stops = [self.stop] if isinstance(self.stop, str | bytes) else list(self.stop)
             object.__setattr__(self, "stop", stops)
         bias = {} if self.logit_bias is None else self.logit_bias

@@ -23,8 +23,13 @@ class Graph:
     """All that `outputs` and `updates` (the last versions of states) are computed from."""
 
     def __init__(self, outputs: Mapping[str, Tensor], updates: Iterable[Tensor] = ()) -> None:
+        if not isinstance(outputs, Mapping) or not isinstance(updates, Iterable):
+            raise GraphError("A graph takes its outputs by name, and a list of updated states.")
         self.outputs = dict(outputs)
         self.updates = tuple(updates)
+        for result in (*self.outputs.values(), *self.updates):
+            if not isinstance(result, Tensor):
+                raise GraphError(f"A graph's results are tensors, not {type(result).__name__}.")
         self.inputs: dict[str, Tensor] = {}
         self.states: dict[str, Tensor] = {}
         self.constants: list[Tensor] = []

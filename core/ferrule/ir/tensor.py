@@ -6,6 +6,7 @@ import itertools
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -133,6 +134,8 @@ class Tensor:
     def _lift(self, other: Tensor | float) -> Tensor:
         if isinstance(other, Tensor):
             return other
+        if not isinstance(other, Real):
+            raise GraphError(f"A tensor cannot take {type(other).__name__}; use ir.constant().")
         return constant(other if self.dtype is I32 else float(other))
 
     def __add__(self, other: Tensor | float) -> Tensor:
@@ -204,22 +207,30 @@ class Node:
         return Node(self.op, inputs, self.attrs, self.types)
 
 
+def _leaf_type(name: str, shape: Sequence[int | Dim], dtype: DType) -> TensorType:
+    if not isinstance(shape, Sequence) or not isinstance(dtype, DType):
+        raise GraphError(f"{name} needs a list of lengths and a type such as ir.F32.")
+    return TensorType(dtype, tuple(shape))
+
+
 def input(name: str, shape: Sequence[int | Dim], dtype: DType = F32) -> Tensor:
     """An array that the caller passes by name: float32 or int32."""
     if dtype not in (F32, I32):
-        raise GraphError(f"Input {name} must be f32 or i32, not {dtype}.")
-    return Tensor(TensorType(dtype, tuple(shape)), Input(name))
+        raise GraphError(f"Input {name} must be ir.F32 or ir.I32, not {dtype!r}.")
+    return Tensor(_leaf_type(name, shape, dtype), Input(name))
 
 
 def state(name: str, shape: Sequence[int | Dim], dtype: DType = F32) -> Tensor:
     """A pool that keeps its values from run to run, and changes only through update ops."""
-    return Tensor(TensorType(dtype, tuple(shape)), State(name))
+    return Tensor(_leaf_type(name, shape, dtype), State(name))
 
 
 def constant(values: Weight | ArrayLike, name: str = "") -> Tensor:
     """A weight, or a copy of `values`: int32 if they are integers, and float32 if not."""
     if not isinstance(values, Weight):
         array = np.array(values)
+        if array.dtype.kind not in "iubf":
+            raise GraphError(f"A constant is made of real numbers, not of {array.dtype}.")
         dtype = I32 if array.dtype.kind in "iub" else F32
         if dtype is I32 and (array.astype(np.int32) != array).any():
             raise GraphError("A constant has integers that do not fit in 32 bits.")

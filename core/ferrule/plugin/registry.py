@@ -45,9 +45,9 @@ class Registry:
         if request == "auto":
             accelerators = [info for info in self.devices() if not info.software and not info.host]
             return max(accelerators, key=lambda info: info.memory, default=None) or self.host()
-        name, _, index = str(request).partition(":")
+        name, colon, _ = str(request).partition(":")
         devices = self._loaded(name).devices
-        if not index:
+        if not colon:
             return min(devices, key=lambda info: info.software)
         for info in devices:
             if info.id == request:

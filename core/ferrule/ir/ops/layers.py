@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from numbers import Real
+
 import numpy as np
 
 from ferrule.ir.dtypes import Array
@@ -14,6 +16,7 @@ from ferrule.ir.tensor import Tensor, TensorType
 @op(rowwise=slice(1))
 def rms_norm(x: Tensor, gain: Tensor, *, eps: float) -> TensorType:
     require_floats(x, gain)
+    require(isinstance(eps, Real), "eps must be a number")
     require(x.shape and gain.shape == (x.width,), "the gain must be as long as a row")
     return x.type
 

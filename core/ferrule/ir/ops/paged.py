@@ -6,6 +6,8 @@ sequence s in order, so its position p is at offset p % page_size of page table[
 
 from __future__ import annotations
 
+from numbers import Integral, Real
+
 import numpy as np
 
 from ferrule.ir.dtypes import F32, I32, WRITABLE, Array
@@ -95,7 +97,8 @@ def attention(
     require(keys.shape[:3] == values.shape[:3], "the key and value pools differ")
     require(keys.width == q.width, "queries and keys differ in width")
     require(q.type.bounds[1] % keys.type.bounds[1] == 0, "the KV heads do not divide the heads")
-    require(window >= 0, "the window is negative")
+    require(isinstance(scale, Real), "the scale must be a number")
+    require(isinstance(window, Integral) and window >= 0, "the window must be 0 or more")
     return TensorType(F32, (tokens, heads, values.width))
 
 
