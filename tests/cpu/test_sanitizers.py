@@ -25,3 +25,12 @@ def test_kernels_under_address_and_undefined_behaviour_sanitizers():
     command = [sys.executable, "-m", "pytest", "-xq", "--capture=sys", *files]
     run = subprocess.run(command, cwd=builds.ROOT, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout[-2000:] + run.stderr[:4000]
+
+
+@pytest.mark.slow
+def test_the_pool_under_the_thread_sanitizer(tmp_path):
+    sources = builds.ROOT / "tests/cpu/pool_stress.cpp", builds.NATIVE / "pool.cpp"
+    flags = "-std=c++20", "-O1", "-fsanitize=thread", f"-I{builds.NATIVE}"
+    subprocess.run([builds.COMPILER, *flags, *sources, "-o", tmp_path / "stress"], check=True)
+    run = subprocess.run([tmp_path / "stress"], capture_output=True, text=True, timeout=120)
+    assert (run.returncode, run.stderr) == (0, "")

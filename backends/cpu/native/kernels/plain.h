@@ -28,7 +28,7 @@ struct BF16 {
 
 // Reads no further than the row's end: lanes past `count` are zeros.
 template <class F>
-INLINE Floats vector_some(const uint8_t* row, int64_t at, int64_t count) {
+INLINE Floats vector_some(const uint8_t* row, int64_t at, uint64_t count) {
   if (count >= kLanes) return F::vector(row, at);
   uint8_t padded[kLanes * F::kBytes] = {};
   std::memcpy(padded, row + at * F::kBytes, count * F::kBytes);
@@ -74,7 +74,7 @@ struct CachedQ8_0 {
 
 // Whole blocks never end inside a vector.
 template <>
-INLINE Floats vector_some<CachedQ8_0>(const uint8_t* row, int64_t at, int64_t) {
+INLINE Floats vector_some<CachedQ8_0>(const uint8_t* row, int64_t at, uint64_t) {
   return CachedQ8_0::vector(row, at);
 }
 

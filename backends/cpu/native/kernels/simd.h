@@ -43,14 +43,14 @@ INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
 INLINE Ints shift_right(Ints values, int bits) { return Ints(Unsigned(values) >> bits); }
 
 // A row's tail goes through the same vector code as the rest, so it rounds the same way.
-INLINE Floats load_some(const float* from, int64_t count) {
+INLINE Floats load_some(const float* from, uint64_t count) {
   if (count >= kLanes) return load<Floats>(from);
   Floats values{};
   std::memcpy(&values, from, count * sizeof(float));
   return values;
 }
 
-INLINE void store_some(float* to, Floats values, int64_t count) {
+INLINE void store_some(float* to, Floats values, uint64_t count) {
   if (count >= kLanes) return store(to, values);
   std::memcpy(to, &values, count * sizeof(float));
 }
