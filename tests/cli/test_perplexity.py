@@ -57,6 +57,14 @@ def test_a_model_diverges_from_itself_only_by_a_lossy_flag(ferrule, model, text)
     assert estimate(ferrule(*command, "--kv-type", "q8_0").rows["KL divergence"])[0] > 1e-7
 
 
+def test_safetensors_can_be_the_model_or_the_base(ferrule, model, text):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    flags = text, "--context", 16, "--chunks", 1, "--base", name
+    rows = ferrule("perplexity", name, *flags, "--quantize", "q8_0").rows
+    assert 1e-5 < estimate(rows["KL divergence"])[0] < 0.05
+    assert ferrule("perplexity", model, *flags).failed_with("another vocabulary")
+
+
 def test_a_bom_and_crlf_change_nothing(ferrule, model, text):
     clean = ferrule("perplexity", model, text, "--context", 32)
     text.write_text(TEXT, encoding="utf-8-sig", newline="\r\n")

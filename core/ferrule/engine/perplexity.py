@@ -31,11 +31,7 @@ class Scorer:
     """Accumulates, chunk by chunk, how well `model` predicts a text and how far from `base`."""
 
     def __init__(self, model: Model, base: Model | None = None) -> None:
-        key = "tokenizer.ggml.tokens"
-        if base and (
-            base.info.vocabulary != model.info.vocabulary
-            or list(base.info.metadata[key]) != list(model.info.metadata[key])
-        ):
+        if base and not _same_vocabulary(model, base):
             raise InputError(
                 f"{base.info.path} has another vocabulary than {model.info.path}, so their "
                 "predictions cannot be compared. Use a version of the same model as the base."
@@ -87,6 +83,16 @@ def split(model: Model, text: str, name: str) -> list[list[int]]:
     bos = probe[: probe.index(model.tokenize("a", add_special=False)[0])]
     starts = range(0, len(ids) - length + 1, length)
     return [bos + ids[start + len(bos) : start + length] for start in starts]
+
+
+def _same_vocabulary(a: Model, b: Model) -> bool:
+    if a.info.vocabulary != b.info.vocabulary:
+        return False
+    ours, theirs = (model.info.metadata.get("tokenizer.ggml.tokens") for model in (a, b))
+    if ours and theirs:
+        return bool(ours == theirs)
+    # A model from safetensors has no list of tokens, so their texts are compared.
+    return all(a.detokenize([token]) == b.detokenize([token]) for token in range(a.info.vocabulary))
 
 
 def _log_softmax(logits: Array) -> Array:
