@@ -17,7 +17,9 @@ import sys
 import time
 from pathlib import Path
 
-from ferrule.weights import read_metadata
+from ferrule.engine.footprint import footprint
+from ferrule.engine.options import LoadOptions
+from ferrule.weights import open_checkpoint
 
 PROMPT_TOKENS, NEW_TOKENS = 512, 128
 
@@ -36,20 +38,6 @@ def run(path: Path, *arguments: str) -> tuple[float, int]:
     return seconds, usage.ru_maxrss * 1024
 
 
-def cache_bytes(path: Path, tokens: int) -> int:
-    metadata = read_metadata(path)
-    layers, width, heads, kv_heads = (
-        metadata[f"{metadata['general.architecture']}.{key}"]
-        for key in (
-            "block_count",
-            "embedding_length",
-            "attention.head_count",
-            "attention.head_count_kv",
-        )
-    )
-    return int(tokens * layers * kv_heads * (width // heads) * 2 * 2)  # K and V, in f16.
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
@@ -63,7 +51,8 @@ def main() -> None:
     for path in args.models:
         flags = "--raw", "--ignore-eos", f"--max-tokens={NEW_TOKENS}"
         _, peak = run(path, " the" * PROMPT_TOKENS, *flags)
-        budget = 1.1 * path.stat().st_size + cache_bytes(path, PROMPT_TOKENS + NEW_TOKENS) + 200e6
+        per_token = footprint(open_checkpoint(path), LoadOptions()).kv_per_token
+        budget = 1.1 * path.stat().st_size + per_token * (PROMPT_TOKENS + NEW_TOKENS) + 200e6
         times = [run(path, "Why is the sky blue?", "--max-tokens=4")[0] for _ in range(args.rounds)]
         first = f"{statistics.median(times):.2f} ({min(times):.2f}-{max(times):.2f})"
         print(f"| {path.stem} | {first} | {peak / 1e6:.0f} | {budget / 1e6:.0f} |", flush=True)

@@ -20,9 +20,6 @@ class Settings:
     metadata: Mapping[str, Any]
     architecture: str
 
-    def __contains__(self, key: str) -> bool:
-        return f"{self.architecture}.{key}" in self.metadata
-
     def count(self, key: str, default: int | None = None, least: int = 1) -> int:
         def valid(value: Any) -> bool:
             return type(value) is int and least <= value <= _MAX_COUNT
