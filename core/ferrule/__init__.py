@@ -3,10 +3,21 @@
 from ferrule.errors import (
     BackendError,
     ContextError,
+    DeviceLostError,
     FerruleError,
     GraphError,
     InputError,
     ModelError,
+    OutOfMemoryError,
 )
 
-__all__ = ["BackendError", "ContextError", "FerruleError", "GraphError", "InputError", "ModelError"]
+__all__ = [
+    "BackendError",
+    "ContextError",
+    "DeviceLostError",
+    "FerruleError",
+    "GraphError",
+    "InputError",
+    "ModelError",
+    "OutOfMemoryError",
+]

@@ -23,3 +23,11 @@ class GraphError(FerruleError, ValueError):
 
 class BackendError(FerruleError):
     """A backend or device is missing, unusable, or unable to do what was asked."""
+
+
+class OutOfMemoryError(BackendError):
+    """A device cannot allocate what was asked. What it already holds stays usable."""
+
+
+class DeviceLostError(BackendError):
+    """A device has stopped working, and all that it held is gone."""

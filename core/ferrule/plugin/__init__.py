@@ -1,6 +1,6 @@
 """What a backend's author imports, beside `ferrule.ir`."""
 
-from ferrule.errors import BackendError, InputError
+from ferrule.errors import BackendError, DeviceLostError, InputError, OutOfMemoryError
 from ferrule.plugin.contract import (
     API_VERSION,
     Backend,
@@ -9,6 +9,8 @@ from ferrule.plugin.contract import (
     DeviceInfo,
     DeviceOptions,
     Executable,
+    KernelTime,
+    Profiled,
     Program,
     Slot,
 )
@@ -21,9 +23,13 @@ __all__ = [
     "Buffer",
     "Device",
     "DeviceInfo",
+    "DeviceLostError",
     "DeviceOptions",
     "Executable",
     "InputError",
+    "KernelTime",
+    "OutOfMemoryError",
+    "Profiled",
     "Program",
     "Slot",
     "hookimpl",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from ferrule.ir import Array, Graph, Node, Tensor, Weight
 
@@ -76,6 +76,24 @@ class Executable(Protocol):
 
         `buffers` is the same object as in the last run unless one of them was replaced.
         """
+
+
+@dataclass(frozen=True)
+class KernelTime:
+    name: str
+    node: Node
+    """The node that the kernel computes, or helps to."""
+    start: float
+    """In seconds, from the start of the run."""
+    seconds: float
+
+
+@runtime_checkable
+class Profiled(Protocol):
+    """What an executable may add, so that a trace shows its kernels one by one."""
+
+    def profile(self, buffers: Sequence[Buffer], extents: Sequence[int]) -> Sequence[KernelTime]:
+        """Does what `run` does, waits for it, and gives each kernel's time."""
 
 
 class Device(Protocol):
