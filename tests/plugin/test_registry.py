@@ -1,11 +1,13 @@
+import itertools
 import sys
+from importlib.metadata import entry_points
 from types import ModuleType
 
 import pytest
 
 from ferrule import ir, runtime
-from ferrule.plugin import API_VERSION, BackendError
-from ferrule.plugin.registry import Registry, installed
+from ferrule.plugin import API_VERSION, BackendError, DeviceOptions, OutOfMemoryError
+from ferrule.plugin.registry import ENTRY_POINT, Registry, installed
 from tests.plugin.fakes import Entry, FakeBackend, entry
 
 HOST = entry(FakeBackend(name="host", kinds=({"host": True, "memory": 1 << 40},)))
@@ -41,19 +43,63 @@ def test_a_broken_plugin_harms_no_other_and_is_never_swapped(cause):
 
 
 def test_selection():
-    kinds = ({"software": True, "memory": 9}, {"memory": 1}, {"memory": 2})
+    kinds = ({"software": True}, {"priority": 2}, {"priority": 2})
     registry = Registry([HOST, entry(FakeBackend(kinds=kinds))])
     chosen = [registry.select(request).id for request in ("auto", "fake", "fake:0", "host")]
-    assert chosen == ["fake:2", "fake:1", "fake:0", "host:0"]
+    assert chosen == ["fake:1", "fake:1", "fake:0", "host:0"]
     with pytest.raises(BackendError, match=r"no device fake:3.*fake:0, fake:1, fake:2"):
         registry.select("fake:3")
     with pytest.raises(BackendError, match=r"'other'.*Installed: fake, host"):
         registry.select("other")
 
 
-def test_auto_never_picks_a_software_device():
-    registry = Registry([HOST, entry(FakeBackend(kinds=({"software": True},)))])
-    assert registry.select("auto").id == "host:0"
+@pytest.mark.parametrize(
+    "kind", [{}, {"host": True}, {"software": True, "priority": 3}, {"priority": -1}], ids=str
+)
+def test_a_device_that_does_not_claim_to_be_faster_never_displaces_the_cpu(kind):
+    stranger = entry(FakeBackend(name="a", kinds=({"memory": 1 << 50, **kind},)))
+    registry = Registry([stranger, *entry_points(group=ENTRY_POINT, name="cpu")])
+    assert [registry.select("auto").id, registry.host().id] == ["cpu:0", "cpu:0"]
+    assert registry.select("a").id == "a:0"
+
+
+INTEGRATED, DISCRETE = {"priority": 1, "memory": 64 << 30}, {"priority": 2, "memory": 8 << 30}
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "chosen"),
+    [
+        ([DISCRETE, INTEGRATED], [], "a:0"),
+        ([INTEGRATED], [DISCRETE, INTEGRATED], "b:0"),
+        ([DISCRETE], [{**DISCRETE, "priority": 3, "memory": 7 << 30}], "b:0"),
+        ([DISCRETE], [{**DISCRETE, "memory": 9 << 30}], "a:0"),
+        ([], [INTEGRATED], "b:0"),
+    ],
+)
+def test_auto_goes_by_priority_and_never_by_memory_or_the_order_of_installing(a, b, chosen):
+    entries = [entry(FakeBackend(name=name, kinds=kinds)) for name, kinds in (("a", a), ("b", b))]
+    for order in itertools.permutations([HOST, *entries]):
+        assert Registry(order).select("auto").id == chosen
+
+
+def test_ctrl_c_during_an_import_is_not_the_plugins_fault():
+    def interrupted():
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        Registry([Entry("slow", "slow", interrupted)]).devices()
+
+
+@pytest.mark.parametrize("error", [OutOfMemoryError, RuntimeError])
+def test_a_failure_to_open_is_a_backend_error_and_keeps_its_type(error):
+    class Busy(FakeBackend):
+        def open(self, info, options):
+            raise error("busy")
+
+    registry = Registry([entry(Busy())])
+    with pytest.raises(BackendError, match="busy") as raised:
+        registry.open(registry.select("fake"), DeviceOptions())
+    assert isinstance(raised.value, OutOfMemoryError) == (error is OutOfMemoryError)
 
 
 def test_a_plugin_is_loaded_once_and_only_when_needed():

@@ -3,108 +3,125 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
 from importlib.metadata import EntryPoint, entry_points
 
-import pluggy
-
 from ferrule.errors import BackendError
-from ferrule.plugin import hooks
-from ferrule.plugin.contract import API_VERSION, Backend, Device, DeviceInfo, DeviceOptions
+from ferrule.plugin import hooks, loading
+from ferrule.plugin.contract import Device, DeviceInfo, DeviceOptions
+from ferrule.plugin.loading import Plugin
 
 ENTRY_POINT = "ferrule.backends"
-
-
-@dataclass(frozen=True)
-class _Loaded:
-    backend: Backend
-    devices: tuple[DeviceInfo, ...]
+AUTO = "auto"
 
 
 class Registry:
-    """A plugin is imported when it is first needed, and one that fails harms no other."""
+    """A plugin is imported when it is first needed, and one that fails harms no other.
+
+    The backends of Ferrule's own distribution come first, in its order, and the rest by name. So
+    installing a plugin cannot take a bundled backend's name, or its place as the host.
+    """
 
     def __init__(self, entries: Iterable[EntryPoint]) -> None:
-        self._entries: dict[str, set[EntryPoint]] = {}
-        for entry in entries:
-            self._entries.setdefault(entry.name, set()).add(entry)
-        self._outcomes: dict[str, _Loaded | str] = {}
+        self._claims: dict[str, list[EntryPoint]] = {}
+        for entry in sorted(entries, key=lambda e: () if _bundled(e) else (e.name, e.value)):
+            claims = self._claims.setdefault(entry.name, [])
+            if all(claim.value != entry.value for claim in claims):
+                claims.append(entry)
+        self._outcomes: dict[str, Plugin | str] = {}
+
+    def names(self) -> list[str]:
+        """Of every installed backend, usable or not. It imports none."""
+        return sorted(self._claims)
 
     def devices(self) -> list[DeviceInfo]:
-        outcomes = map(self._outcome, sorted(self._entries))
-        return [info for found in outcomes if isinstance(found, _Loaded) for info in found.devices]
+        return [info for plugin in self._usable() for info in plugin.devices]
 
     def problems(self) -> dict[str, str]:
         """Why each unusable backend is so."""
-        outcomes = {name: self._outcome(name) for name in sorted(self._entries)}
-        return {name: found for name, found in outcomes.items() if isinstance(found, str)}
+        problems = {}
+        for name, (first, *rivals) in self._claims.items():
+            if isinstance(found := self._outcome(name), str):
+                problems[name] = found
+            for rival in rivals if _bundled(first) else ():
+                problems[f"{name} from {_origin(rival)}"] = (
+                    "It repeats the name of a bundled backend; rename it or uninstall it."
+                )
+        return problems
 
     def select(self, request: str) -> DeviceInfo:
         """The device for "auto", a backend's name or a device id. Never a substitute."""
-        if request == "auto":
-            accelerators = [info for info in self.devices() if not info.software and not info.host]
-            return max(accelerators, key=lambda info: info.memory, default=None) or self.host()
+        if request == AUTO:
+            # Memory is no guide: an integrated GPU may report all of the system's.
+            best = [plugin.best for plugin in self._usable()]
+            faster = [info for info in best if info.priority > 0 and not info.software]
+            return max(faster, key=lambda info: info.priority, default=None) or self.host()
         name, colon, _ = str(request).partition(":")
-        devices = self._loaded(name).devices
+        plugin = self._loaded(name)
         if not colon:
-            return min(devices, key=lambda info: info.software)
-        for info in devices:
+            return plugin.best
+        for info in plugin.devices:
             if info.id == request:
                 return info
-        known = ", ".join(info.id for info in devices)
+        known = ", ".join(info.id for info in plugin.devices)
         raise BackendError(f"There is no device {request}. The {name} backend has: {known}.")
 
     def host(self) -> DeviceInfo:
-        for info in self.devices():
-            if info.host:
-                return info
+        """The first host. The plugins that come after it are not imported."""
+        for plugin in self._usable():
+            for info in plugin.devices:
+                if info.host and not info.software:
+                    return info
         problems = "".join(f" {name}: {why}" for name, why in self.problems().items())
         raise BackendError(f"No installed backend can compute on this machine's CPU.{problems}")
 
     def open(self, info: DeviceInfo, options: DeviceOptions) -> Device:
-        return self._loaded(info.backend).backend.open(info, options)
+        return self._loaded(info.backend).open(info, options)
 
-    def _loaded(self, name: str) -> _Loaded:
-        if name not in self._entries:
-            known = ", ".join(sorted(self._entries)) or "none"
+    def _usable(self) -> Iterator[Plugin]:
+        return (found for found in map(self._outcome, self._claims) if isinstance(found, Plugin))
+
+    def _loaded(self, name: str) -> Plugin:
+        if name not in self._claims:
+            known = ", ".join(self.names()) or "none"
             raise BackendError(f"No backend named {name!r} is installed. Installed: {known}.")
         found = self._outcome(name)
         if isinstance(found, str):
             raise BackendError(f"The {name} backend is unavailable. {found}")
         return found
 
-    def _outcome(self, name: str) -> _Loaded | str:
+    def _outcome(self, name: str) -> Plugin | str:
         if name not in self._outcomes:
             try:
-                self._outcomes[name] = self._load(name)
+                self._outcomes[name] = loading.load(self._owner(name))
             except BackendError as error:
                 self._outcomes[name] = str(error)
-            except (Exception, SystemExit) as error:  # A stranger's code may raise anything.
-                self._outcomes[name] = f"It failed to load: {type(error).__name__}: {error}"
         return self._outcomes[name]
 
-    def _load(self, name: str) -> _Loaded:
-        entry, *rivals = sorted(self._entries[name], key=lambda entry: entry.value)
-        if rivals:
-            modules = " and ".join(rival.value for rival in (entry, *rivals))
-            raise BackendError(f"{modules} claim this name; uninstall all but one.")
-        manager = pluggy.PluginManager(hooks.PROJECT)
-        manager.add_hookspecs(hooks)
-        manager.register(entry.load(), name)
-        backends: list[Backend] = manager.hook.ferrule_backend()
-        if [backend.name for backend in backends] != [name]:
-            raise BackendError(f"{entry.value} has no ferrule_backend hook that gives {name!r}.")
-        (backend,) = backends
-        if backend.api_version != API_VERSION:
-            raise BackendError(
-                f"It targets plugin API {backend.api_version} and this Ferrule has {API_VERSION}; "
-                "install matching versions."
-            )
-        devices = tuple(backend.devices())
-        if not devices:
-            raise BackendError("It found no device.")
-        return _Loaded(backend, devices)
+    def _owner(self, name: str) -> EntryPoint:
+        if name == AUTO or ":" in name:
+            raise BackendError(f"No backend can be named {AUTO!r} or have a colon in its name.")
+        claims = self._claims[name]
+        if len(claims) > 1 and not _bundled(claims[0]):  # Either may be the one that was meant.
+            origins = " and ".join(map(_origin, claims))
+            raise BackendError(f"{origins} claim this name; uninstall all but one.")
+        return claims[0]
+
+
+def _distribution(entry: EntryPoint) -> str | None:
+    try:
+        return entry.dist.name if entry.dist else None
+    except Exception:  # Damaged metadata, whose error differs from one Python to the next.
+        return None
+
+
+def _bundled(entry: EntryPoint) -> bool:
+    return _distribution(entry) == hooks.PROJECT
+
+
+def _origin(entry: EntryPoint) -> str:
+    """What to uninstall."""
+    return _distribution(entry) or entry.value
 
 
 @functools.cache
