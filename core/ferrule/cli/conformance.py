@@ -1,0 +1,54 @@
+"""`ferrule conformance`: runs the suite that a backend must pass."""
+
+import sys
+from collections import Counter
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from ferrule.cli import flags
+from ferrule.cli.terminal import note, show, show_json
+from ferrule.conformance.report import OUTCOMES, Report
+
+
+def conformance(
+    backend: Annotated[str, typer.Option(help=flags.HELP["backend"])] = "auto",
+    full: Annotated[
+        bool, typer.Option("--full", help="Run the whole case matrix, not a pairwise selection.")
+    ] = False,
+    match: Annotated[
+        str | None,
+        typer.Option(help="Run only the cases whose names have this regular expression."),
+    ] = None,
+    verbose: Annotated[
+        bool,
+        typer.Option("--verbose", help="Name each case as it starts, to find one that crashes."),
+    ] = False,
+    as_json: flags.Json = False,
+) -> None:
+    """Test a backend against the contract and the reference ops."""
+    from ferrule.conformance.suite import select  # No other command needs to load the cases.
+    from ferrule.conformance.target import Target
+
+    cases, results = select(full=full, match=match), []
+    counting = not verbose and sys.stderr is not None and sys.stderr.isatty()
+    with Target(backend) as target:
+        for number, case in enumerate(cases, 1):
+            if verbose:
+                note(case.name)
+            elif counting:
+                note(f"\r{number}/{len(cases)}", end="\n" if number == len(cases) else "")
+            results.append(target.run(case))
+    report = Report(target.info.id, tuple(results))
+    if as_json:
+        counts = {outcome: getattr(report, outcome) for outcome in OUTCOMES}
+        show_json({"device": report.device, **counts, "results": [*map(asdict, results)]})
+    else:
+        declined = [r for r in results if r.outcome in ("unsupported", "decomposed")]
+        reasons = Counter((r.outcome, reason) for r in declined for reason in r.detail.splitlines())
+        for (outcome, reason), count in sorted(reasons.items()):
+            show(f"{outcome} in {count} of the cases: {reason}")
+        show(str(report))
+    if report.failed:
+        raise typer.Exit(1)

@@ -1,0 +1,87 @@
+"""A case, the two ways in which it can end early, and families of cases over parameters."""
+
+from __future__ import annotations
+
+import itertools
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from ferrule.conformance.target import Target
+    from ferrule.conformance.trial import Trial
+
+
+class Mismatch(Exception):
+    """The backend broke the contract, or gave a wrong value."""
+
+
+class Unsupported(Exception):
+    """The device declines something that the case cannot do without."""
+
+
+def expect(condition: object, message: str) -> None:
+    """Unlike `assert`, it still checks under `python -O`."""
+    if not condition:
+        raise Mismatch(message)
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    """`level/subject/parameters`. It seeds the case's values."""
+    check: Callable[[Target], None]
+    default: bool = True
+    """Whether it runs without `full`."""
+
+
+@dataclass(frozen=True)
+class Family:
+    """One trial for each combination of the values of `axes`."""
+
+    name: str
+    build: Callable[..., Trial]
+    """Takes a random generator, then a value of each axis by its name."""
+    axes: Mapping[str, Sequence[Any]]
+
+    def cases(self) -> Iterator[Case]:
+        covering = pairwise([len(values) for values in self.axes.values()])
+        for choice in itertools.product(*(range(len(values)) for values in self.axes.values())):
+            chosen = {key: self.axes[key][i] for key, i in zip(self.axes, choice, strict=True)}
+            labels = "-".join(itertools.starmap(_label, chosen.items()))
+            name = f"{self.name}/{labels}" if labels else self.name
+            yield Case(name, self._check(name, chosen), choice in covering)
+
+    def _check(self, name: str, chosen: Mapping[str, Any]) -> Callable[[Target], None]:
+        return lambda target: self.build(seeded(name), **chosen).check(target)
+
+
+def seeded(name: str) -> np.random.Generator:
+    return np.random.default_rng(zlib.crc32(name.encode()))
+
+
+def pairwise(sizes: Sequence[int]) -> set[tuple[int, ...]]:
+    """Few combinations of indices, among which each value of an axis meets each of every other."""
+    combinations = list(itertools.product(*map(range, sizes)))
+    if len(sizes) <= 2:
+        return set(combinations)
+    missing = {c: set(itertools.combinations(enumerate(c), 2)) for c in combinations}
+    chosen = set()
+    while missing:
+        best = max(missing, key=lambda c: len(missing[c]))
+        chosen.add(best)
+        covered = missing[best]
+        missing = {c: rest for c, pairs in missing.items() if (rest := pairs - covered)}
+    return chosen
+
+
+def _label(key: str, value: object) -> str:
+    """Only what `pytest -k` and a shell both take as it is."""
+    if isinstance(value, tuple):
+        return "x".join(map(str, value))
+    if isinstance(value, bool):
+        return key if value else f"not_{key}"
+    return f"{key}{value}" if isinstance(value, int) else str(value)
