@@ -34,6 +34,7 @@ def test_an_unavailable_backend_is_never_swapped(path, backend):
 
 BAD_OPTIONS = {
     "threads": [0, -1, 10**6, 1.5, math.nan, "2", True],
+    "gpu_layers": [-1, 1.5, "all", True, math.inf],
     "context": [0, 2**24 + 1],
     "prefill_chunk": [0, 8193, None],
     "kv_type": ["q3", None, 16, "q8_0"],  # The heads are too small for blocks of 32.

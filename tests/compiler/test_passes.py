@@ -108,9 +108,9 @@ def test_partition_text():
     graph = ir.Graph({"first": first, "y": ir.exp(first) + first})
     parts = partition(graph, lambda node: "host" if node.op is ir.exp else "device")
     assert [(device, text(part)) for device, part in parts] == [
-        ("device", ["%0 = sin(%x)", "output first = %0", "output cut.0 = %0"]),
-        ("host", ["%0 = exp(%cut.0)", "output cut.1 = %0"]),
-        ("device", ["%0 = add(%cut.1, %cut.0)", "output y = %0"]),
+        ("device", ["%0 = sin(%x)", "output first = %0"]),
+        ("host", ["%0 = exp(%first)", "output cut.0 = %0"]),
+        ("device", ["%0 = add(%cut.0, %first)", "output y = %0"]),
     ]
 
 

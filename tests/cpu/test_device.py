@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from ferrule import ir, runtime
-from ferrule.errors import BackendError
+from ferrule.errors import BackendError, OutOfMemoryError
 from ferrule.ir.op import OPS
 from ferrule_cpu import tiers
 from ferrule_cpu.device import CpuDevice
@@ -81,5 +81,5 @@ def test_an_unknown_type_is_declined(device):
 def test_failures_to_start_or_allocate_are_backend_errors(device, tmp_path):
     with pytest.raises(BackendError, match=r"absent\.so"):
         CpuDevice(tmp_path / "absent.so", 1, 0)
-    with pytest.raises(BackendError, match="Cannot allocate"):
+    with pytest.raises(OutOfMemoryError, match="Cannot allocate"):
         device.allocate(1 << 62)

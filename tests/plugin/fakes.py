@@ -1,10 +1,12 @@
-"""Plugins that are not installed, and a backend that wraps the CPU and declines things."""
+"""Plugins that are not installed, and backends that wrap the CPU to decline, count and fail."""
 
+import weakref
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import ModuleType
 
-from ferrule.plugin import API_VERSION, DeviceInfo, DeviceOptions, hookimpl
+from ferrule.plugin import API_VERSION, DeviceInfo, DeviceOptions, OutOfMemoryError, hookimpl
 from ferrule.plugin.registry import Registry
 from ferrule.scheduler import Scheduler
 from ferrule_cpu.backend import CpuBackend
@@ -23,6 +25,12 @@ def entry(backend, module="plugin", name=None):
     plugin = ModuleType(module)
     plugin.ferrule_backend = hookimpl(lambda: backend)
     return Entry(name or backend.name, module, lambda: plugin)
+
+
+def install(monkeypatch, *backends):
+    """Makes these the only backends that `runtime` finds."""
+    registry = Registry(map(entry, backends))
+    monkeypatch.setattr("ferrule.plugin.registry.installed", lambda: registry)
 
 
 def schedule(*backends, threads=1, strict=False):
@@ -66,3 +74,91 @@ class _FakeDevice:
             return getattr(self._cpu, method)(*arguments)
 
         return call
+
+
+def without(*ops, kind=FakeBackend, **fields):
+    return kind(lambda node: "no kernel" if node.op.name in ops else None, **fields)
+
+
+@dataclass
+class MeteredBackend(FakeBackend):
+    """Knows what its devices hold, and fails on demand. Its log holds nothing alive: `calls` has
+    (method, bytes). Its executables are not `Profiled`."""
+
+    fault: tuple | None = None
+    """(method, n, error type): the nth call of the method from now fails, counting from 0."""
+    capacity: float = float("inf")
+    held: weakref.WeakSet = field(default_factory=weakref.WeakSet)
+    open_devices: int = 0
+
+    def open(self, info, options):
+        self.record("open")
+        self.open_devices += 1
+        return _MeteredDevice(self, CpuBackend().open(info, options))
+
+    def record(self, method, nbytes=0):
+        if self.fault and self.fault[0] == method:
+            _, left, error = self.fault
+            self.fault = (method, left - 1, error) if left else None
+            if not left:
+                raise error("planted")
+        if method in ("allocate", "upload") and self.held_bytes() + nbytes > self.capacity:
+            raise OutOfMemoryError("it is full")
+        self.calls.append((method, nbytes))
+
+    def counts(self):
+        return Counter(method for method, _ in self.calls)
+
+    def held_bytes(self):
+        return sum(thing.nbytes for thing in self.held)
+
+
+class _Held:
+    """A buffer, a weight or an executable."""
+
+    def __init__(self, backend, inner, nbytes=0, needs=()):
+        self._backend, self.inner, self.nbytes, self._needs = backend, inner, nbytes, needs
+        backend.held.add(self)
+
+    def write(self, offset, data):
+        self._backend.record("write", len(data))
+        self.inner.write(offset, data)
+
+    def read(self, offset, data):
+        self._backend.record("read", len(data))
+        self.inner.read(offset, data)
+
+    def run(self, buffers, extents):
+        self._backend.record("run")
+        self.inner.run([buffer.inner for buffer in buffers], extents)
+
+
+class _MeteredDevice:
+    def __init__(self, backend, cpu):
+        self._backend, self._cpu = backend, cpu
+
+    def declines(self, node):
+        return self._backend.declines(node)
+
+    def allocate(self, nbytes):
+        self._backend.record("allocate", nbytes)
+        return _Held(self._backend, self._cpu.allocate(nbytes), nbytes)
+
+    def upload(self, weight, matrix):
+        self._backend.record("upload", weight.nbytes)
+        return _Held(self._backend, self._cpu.upload(weight, matrix), weight.nbytes)
+
+    def compile(self, program):
+        self._backend.record("compile")
+        weights = {tensor: held.inner for tensor, held in program.weights.items()}
+        executable = self._cpu.compile(replace(program, weights=weights))
+        return _Held(self._backend, executable, needs=list(program.weights.values()))
+
+    def close(self):
+        self._cpu.close()
+        self._backend.open_devices -= 1
+        self._backend.record("close")
+
+
+def metered_host():
+    return MeteredBackend(name="host", kinds=({"host": True},))

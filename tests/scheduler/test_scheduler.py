@@ -1,18 +1,16 @@
+import itertools
+
 import numpy as np
 import pytest
 
 from ferrule import ir
-from ferrule.errors import BackendError, GraphError
+from ferrule.errors import BackendError, GraphError, InputError
 from ferrule.scheduler import CompiledGraph, Remark
 from ferrule_cpu.backend import CpuBackend
 from tests.compiler.graphs import assert_means, layer, layer_steps, random_graph, random_steps
-from tests.plugin.fakes import FakeBackend, schedule
+from tests.plugin.fakes import FakeBackend, schedule, without
 
 X = ir.input("x", [ir.Dim("t", 4)])
-
-
-def without(*names, **fields):
-    return FakeBackend(lambda node: "no kernel" if node.op.name in names else None, **fields)
 
 
 def compiled_ops(backend):
@@ -52,7 +50,8 @@ def test_declined_primitives_fall_back_to_the_host():
     assert compiled.placement.fallbacks == tuple(
         Remark(op, "no kernel", 1) for op in ("sin", "exp")
     )
-    assert compiled.placement.ops["cpu:0"] == 2
+    # The angles come first, so they join `sin` on the host, and only `exp` cuts the device's work.
+    assert len(backend.called("compile")) == 2
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -73,7 +72,7 @@ def test_a_loop_goes_where_its_whole_body_can_run():
     ("declined", "strict", "message"),
     [
         (["cos"], True, r"fake:0 cannot run cos\(.*no kernel\. strict=True"),
-        (["cache_write", "scatter"], False, "works on state"),
+        (["cache_write", "scatter"], True, r"cannot run scatter\(.*strict=True"),
         (["sin"], False, "Nor can the host: no kernel"),
     ],
 )
@@ -90,15 +89,17 @@ def test_what_cannot_fall_back_is_an_error(declined, strict, message):
         {"y": X},
         {"x": X, "again": X},
         {"y": X, "z": ir.cos(ir.sin(X))},
+        {"cut.0": ir.cos(ir.sin(ir.cos(X))), "again": (twice := ir.sin(X)), "and again": twice},
         {"x": (first := ir.sin(X)), "y": ir.cos(first) + X, "z": X},
     ],
-    ids=["nothing", "renamed", "twice", "beside a cut", "named as an input"],
+    ids=["nothing", "renamed", "twice", "beside a cut", "named as a cut", "named as an input"],
 )
 def test_inputs_as_outputs(outputs):
     graph, x = ir.Graph(outputs), np.arange(3, dtype=np.float32)
     with CompiledGraph(graph, schedule(without("sin"), CpuBackend())) as compiled:
         assert_means(compiled, graph, [{"x": x}])
-        assert not any(np.shares_memory(x, y) for y in compiled(x=x).values())
+        arrays = [x, *compiled(x=x).values()]
+        assert not any(itertools.starmap(np.shares_memory, itertools.combinations(arrays, 2)))
 
 
 def test_plans_are_cached_and_share_weights_and_the_arena():
@@ -130,6 +131,19 @@ def test_growing_a_pool_keeps_its_values_and_plans():
     assert len(backend.called("compile")) == 1
     page = 2 * 3 * 8 * 4
     assert backend.called("allocate")[1:] == [(pages * page,) for pages in (1, 1, 2, 2, 5, 5)]
+
+
+def test_a_pool_cannot_outgrow_its_limit():
+    scheduler = schedule(FakeBackend())
+    scheduler.grow("pages", 7)
+    with pytest.raises(InputError, match="pages<=6 cannot be 7"):
+        scheduler.plan(0, layer)
+    scheduler.grow("pages", 6)
+    plan = scheduler.plan(0, layer)
+    for extent in (7, -1):
+        with pytest.raises(InputError, match=f"pages<=6 cannot be {extent}"):
+            scheduler.grow("pages", extent)
+    assert_means(lambda **inputs: scheduler.run(plan, inputs), layer(), layer_steps())
 
 
 def test_a_state_has_one_type_in_all_plans():

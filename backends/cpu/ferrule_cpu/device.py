@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
+import time
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import cast
 
 from ferrule.ir import Node, Weight
-from ferrule.plugin import BackendError, Buffer, InputError, Program
+from ferrule.plugin import BackendError, Buffer, InputError, KernelTime, OutOfMemoryError, Program
 from ferrule_cpu import _native
 from ferrule_cpu.lowering import KERNELS, Lowering, Resident
 from ferrule_cpu.memory import HostBuffer, WeightHeap
@@ -20,18 +23,44 @@ _TYPES = "i32 f32 f16 bf16 q8_0 q4_0 q4_1 q5_0 q5_1 q4_k q5_k q6_k iq4_nl".split
 
 class CpuExecutable:
     def __init__(self, program: Program, library: _native.Library, pool: _native.Pool) -> None:
-        self._executor = Lowering(program, library).lower(program.graph)
-        self._weights = list(program.weights.values())  # The executor has only their addresses.
+        self._program = program  # It holds the weights, of which an executor has only addresses.
+        self._lowering = Lowering(program, library)
+        self._executor = self._lowering.lower(program.graph.nodes)
         self._pool = pool
 
     def run(self, buffers: Sequence[Buffer], extents: Sequence[int]) -> None:
         addresses = [buffer.address for buffer in cast("Sequence[HostBuffer]", buffers)]
         try:
             self._executor.run(self._pool, addresses, extents)
-        except IndexError as error:
-            raise InputError(f"An index is out of range: {error}.") from None
-        except MemoryError:
-            raise BackendError("The CPU backend ran out of memory for its scratch space.") from None
+        except (IndexError, MemoryError) as error:
+            raise _typed(error) from None
+
+    def profile(self, buffers: Sequence[Buffer], extents: Sequence[int]) -> list[KernelTime]:
+        """Runs a node at a time, so that `run` pays nothing for a clock. A loop is one kernel."""
+        addresses = [buffer.address for buffer in cast("Sequence[HostBuffer]", buffers)]
+        executors = self._kernels.values()
+        marks = [time.perf_counter()]
+        try:
+            for executor in executors:
+                executor.run(self._pool, addresses, extents)
+                marks.append(time.perf_counter())
+        except (IndexError, MemoryError) as error:
+            raise _typed(error) from None
+        return [
+            KernelTime(node.op.name, node, start - marks[0], stop - start)
+            for node, (start, stop) in zip(self._kernels, itertools.pairwise(marks), strict=True)
+        ]
+
+    @cached_property
+    def _kernels(self) -> dict[Node, _native.Executor]:
+        lowering, nodes = self._lowering, self._program.graph.nodes
+        return {node: lowering.lower([node]) for node in nodes if not lowering.is_free(node)}
+
+
+def _typed(error: IndexError | MemoryError) -> Exception:
+    if isinstance(error, IndexError):
+        return InputError(f"An index is out of range: {error}.")
+    return OutOfMemoryError("Cannot allocate the kernels' scratch space.")
 
 
 class CpuDevice:

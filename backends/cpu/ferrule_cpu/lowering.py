@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from ferrule.ir import Array, Body, Graph, Node, Tensor, Weight
+from ferrule.ir import Array, Body, Node, Tensor, Weight
 from ferrule.plugin import Program
 from ferrule_cpu import _native
 
@@ -48,21 +48,25 @@ class Lowering:
         self._library = library
         self._operands: dict[Tensor, Tensor] = {}
 
-    def lower(self, graph: Graph) -> _native.Executor:
+    def lower(self, nodes: Iterable[Node]) -> _native.Executor:
         executor = _native.Executor()
-        for node in graph.nodes:
+        for node in nodes:
             if node.op.name == "scan":
                 self._loop(executor, node, node.attrs["body"])
             elif node.op.name != "reshape":
                 self._call(executor, node.op.name, node.inputs, node.outputs, _numbers(node))
-            elif node.inputs[0] not in self._program.slots:
+            elif not self.is_free(node):
                 self._call(executor, "copy", node.inputs, node.outputs)
         return executor
+
+    def is_free(self, node: Node) -> bool:
+        """Whether it needs no kernel: a reshape that shares its input's slot."""
+        return node.op.name == "reshape" and node.inputs[0] in self._program.slots
 
     def _loop(self, executor: _native.Executor, node: Node, body: Body) -> None:
         (count, *operands), (index, *parameters) = node.inputs, body.parameters
         self._operands.update(zip(parameters, operands, strict=True))
-        step = self.lower(body.graph)
+        step = self.lower(body.graph.nodes)
         for first, result, carried in zip(operands, body.results, node.outputs, strict=False):
             self._call(executor, "copy", [first], [carried])
             self._call(step, "copy", [result], [carried])

@@ -8,7 +8,7 @@ import mmap
 import numpy as np
 
 from ferrule.ir import Array
-from ferrule.plugin import BackendError
+from ferrule.plugin import OutOfMemoryError
 
 _HUGE_PAGE = 2 << 20
 _SLAB = 256 << 20
@@ -20,7 +20,7 @@ def _map(nbytes: int, huge: bool) -> Array:
     try:
         mapping = mmap.mmap(-1, max(nbytes, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except (OSError, OverflowError) as error:
-        raise BackendError(f"Cannot allocate {nbytes:,} bytes of memory: {error}.") from None
+        raise OutOfMemoryError(f"Cannot allocate {nbytes:,} bytes of memory: {error}.") from None
     if huge:
         with contextlib.suppress(OSError):  # The kernel may be built without huge pages.
             mapping.madvise(mmap.MADV_HUGEPAGE)

@@ -29,6 +29,7 @@ HELP = {
     "threads": "CPU threads. By default, one for each core that may be used.",
     "strict": "Fail if an op would fall back to another device.",
     "deterministic": "Give the same bits whatever the batch, chunk size and thread count.",
+    "gpu_layers": "Put only this many layers, the last, on the device. By default, all.",
     "context": "The most tokens in a sequence. Without a default, the model's trained length.",
     "kv_type": f"The KV cache's type: {', '.join(KV_TYPES)}.",
     "prefill_chunk": "Prompt tokens in one step.",

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import TypeVar
 
 from ferrule.ir import F32, I32, Graph, Node, Tensor, TensorType, Weight, constant
 from ferrule.ir.graph import Renamed
 from ferrule.ir.op import several
+
+D = TypeVar("D", bound=Hashable)
 
 
 def decompose(
@@ -17,26 +20,45 @@ def decompose(
 ) -> Graph:
     """A declined node gets `decoded` weights if that is enough, or else its decomposition.
 
-    Declined primitives stay, for the partitioner. Each change is reported with the reason.
+    Declined primitives stay, for the scheduler. Each change is reported with the reason.
     """
-    changed = any(map(declines, graph.nodes))
+    where = dict.fromkeys(graph.nodes)
+    return decompose_placed(graph, where, lambda _, node: declines(node), decoded, report)[0]
 
-    def rule(node: Node, renamed: Renamed) -> dict[Tensor, Tensor] | None:
+
+def decompose_placed(
+    graph: Graph,
+    where: Mapping[Node, D],
+    declines: Callable[[D, Node], str | None],
+    decoded: Callable[[Weight], Weight],
+    report: Callable[[Node, str], None],
+) -> tuple[Graph, dict[Node, D]]:
+    """`decompose`, asking each node's own device. What replaces a node is on the same one."""
+    devices = dict(where)
+    changed = any(declines(devices[node], node) for node in graph.nodes)
+
+    def rule(node: Node, renamed: Renamed) -> dict[Tensor, Tensor]:
         nonlocal changed
-        reason = declines(node)
+        inputs = [renamed(tensor) for tensor in node.inputs]
+        outputs = simpler(node, inputs)
+        changed |= outputs is not None
+        outputs = outputs or node.over(inputs).outputs
+        _claim(outputs, devices[node], devices)
+        return dict(zip(node.outputs, outputs, strict=True))
+
+    def simpler(node: Node, inputs: list[Tensor]) -> tuple[Tensor, ...] | None:
+        device = devices[node]
+        reason = declines(device, node)
         if reason is None:
             return None
-        inputs = [renamed(tensor) for tensor in node.inputs]
-        if any(map(_is_encoded, inputs)) and not declines(node.over([*map(_as_floats, inputs)])):
+        encoded = any(map(_is_encoded, inputs))
+        if encoded and not declines(device, node.over([*map(_as_floats, inputs)])):
             report(node, f"{reason}; its weights are decoded to f32")
-            outputs = node.over([plain(tensor) for tensor in inputs]).outputs
-        elif node.op.decompose:
+            return node.over([plain(tensor) for tensor in inputs]).outputs
+        if node.op.decompose:
             report(node, reason)
-            outputs = several(node.op.decompose(*inputs, **node.attrs))
-        else:
-            return None
-        changed = True
-        return dict(zip(node.outputs, outputs, strict=True))
+            return several(node.op.decompose(*inputs, **node.attrs))
+        return None
 
     def plain(tensor: Tensor) -> Tensor:
         if isinstance(tensor.origin, Weight) and _is_encoded(tensor):
@@ -46,7 +68,17 @@ def decompose(
     while changed:
         changed = False
         graph = graph.rewrite(rule)
-    return graph
+    return graph, {node: devices[node] for node in graph.nodes}
+
+
+def _claim(tensors: Iterable[Tensor], device: D, devices: dict[Node, D]) -> None:
+    """Gives `device` the nodes behind `tensors` that have none yet."""
+    pending = list(tensors)
+    while pending:
+        origin = pending.pop().origin
+        if isinstance(origin, Node) and origin not in devices:
+            devices[origin] = device
+            pending.extend(origin.inputs)
 
 
 def decode_weight(weight: Weight) -> Weight:

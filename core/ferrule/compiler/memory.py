@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import bisect
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 
 from ferrule.ir import Body, Graph, Node, Tensor, reshape
@@ -14,21 +15,44 @@ ALIGNMENT = 256
 
 
 @dataclass(frozen=True)
+class Lifetime:
+    """A block of the arena, held from node `first` to node `last` of all the parts' nodes."""
+
+    tensor: Tensor
+    offset: int
+    nbytes: int
+    first: int
+    last: int
+
+
+@dataclass(frozen=True)
 class MemoryPlan:
     slots: dict[Tensor, Slot]
     arena_bytes: int
+    lifetimes: Sequence[Lifetime]
+    """Those that end in this graph."""
 
 
 def plan_memory(graph: Graph) -> MemoryPlan:
     """Inputs live from the start and outputs to the end. A node's outputs never overlap its
     inputs, except that a reshape and an update share their first input's slot."""
-    planner = _Planner()
-    for index, tensor in enumerate(graph.states.values()):
-        planner.slots[tensor] = Slot(1 + index, 0)
-    for tensor in graph.inputs.values():
-        planner.allocate(tensor, len(graph.readers[tensor]))
-    planner.walk(graph)
-    return MemoryPlan(planner.slots, planner.size)
+    return _Planner().plan(graph, start=0, kept=())
+
+
+def plan_parts(parts: Sequence[tuple[Hashable, Graph]]) -> list[MemoryPlan]:
+    """Plans a partition. The parts on a device share its arena, where a value keeps its slot
+    until the last of them that reads it."""
+    last_read = {
+        (device, name): at for at, (device, part) in enumerate(parts) for name in part.inputs
+    }
+    planners: dict[Hashable, _Planner] = defaultdict(_Planner)
+    plans, start = [], 0
+    for at, (device, part) in enumerate(parts):
+        names = (*part.inputs, *part.outputs)
+        kept = {name for name in names if last_read.get((device, name), at) > at}
+        plans.append(planners[device].plan(part, start, kept))
+        start += len(part.nodes)
+    return plans
 
 
 class _Planner:
@@ -39,21 +63,50 @@ class _Planner:
         self.size = 0
         self._blocks: list[tuple[int, int]] = []
         self._reads: Counter[int] = Counter()
+        self._kept: dict[str, Slot] = {}
+        self._now = 0
+        self._born: dict[int, tuple[Tensor, int]] = {}
+        self._lifetimes: list[Lifetime] = []
 
-    def walk(self, graph: Graph) -> None:
-        for node in graph.nodes:
-            shared = node.op.updates or (node.op is reshape and node.inputs[0] in self.slots)
-            for output in node.outputs:
-                # One more read keeps it until this node is done, even if nothing needs it.
-                reads = len(graph.readers[output]) + 1
-                if shared:
-                    self.share(output, node.inputs[0], reads)
-                else:
-                    self.allocate(output, reads)
-            if "body" in node.attrs:
-                self._walk_body(node, node.attrs["body"])
-            for tensor in (*node.inputs, *node.outputs):
-                self.release(tensor)
+    def plan(self, graph: Graph, start: int, kept: Collection[str]) -> MemoryPlan:
+        """Plans the next graph. The `kept` inputs and outputs stay for a later one."""
+        self.slots = {x: Slot(1 + index, 0) for index, x in enumerate(graph.states.values())}
+        self._now, self._lifetimes = start, []
+        for name, tensor in graph.inputs.items():
+            reads = len(graph.readers[tensor])
+            if name in self._kept:  # Keeping it counted as one read.
+                self.slots[tensor] = self._kept.pop(name)
+                self._reads[self.slots[tensor].offset] += reads - 1
+            else:
+                self.allocate(tensor, reads)
+            if name in kept:
+                self._keep(name, tensor)
+        for now, node in enumerate(graph.nodes, start):
+            self._now = now
+            self._visit(graph, node)
+        for name, tensor in graph.outputs.items():
+            if name in kept:
+                self._keep(name, tensor)
+            self.release(tensor)
+        return MemoryPlan(self.slots, self.size, self._lifetimes)
+
+    def _keep(self, name: str, tensor: Tensor) -> None:
+        self._kept[name] = self.slots[tensor]
+        self._reads[self.slots[tensor].offset] += 1
+
+    def _visit(self, graph: Graph, node: Node) -> None:
+        shared = node.op.updates or (node.op is reshape and node.inputs[0] in self.slots)
+        for output in node.outputs:
+            # One more read keeps it until this node is done, even if nothing needs it.
+            reads = len(graph.readers[output]) + 1
+            if shared:
+                self.share(output, node.inputs[0], reads)
+            else:
+                self.allocate(output, reads)
+        if "body" in node.attrs:
+            self._walk_body(node, node.attrs["body"])
+        for tensor in (*node.inputs, *node.outputs):
+            self.release(tensor)
 
     def _walk_body(self, node: Node, body: Body) -> None:
         """A carried value lives in the loop's output; any other parameter is its operand."""
@@ -63,7 +116,8 @@ class _Planner:
         for parameter, tensor in zip(parameters, outer, strict=True):
             if tensor in self.slots:
                 self.share(parameter, tensor, len(body.graph.readers[parameter]))
-        self.walk(body.graph)
+        for inner in body.graph.nodes:
+            self._visit(body.graph, inner)
         for tensor in (index, *body.results):
             self.release(tensor)
 
@@ -78,6 +132,7 @@ class _Planner:
         self.slots[tensor] = Slot(0, offset)
         self.size = max(self.size, offset + size)
         self._reads[offset] = reads
+        self._born[offset] = tensor, self._now
 
     def share(self, tensor: Tensor, owner: Tensor, reads: int) -> None:
         slot = self.slots[tensor] = self.slots[owner]
@@ -90,4 +145,6 @@ class _Planner:
             return
         self._reads[slot.offset] -= 1
         if self._reads[slot.offset] == 0:
-            del self._blocks[bisect.bisect_left(self._blocks, (slot.offset, 0))]
+            offset, stop = self._blocks.pop(bisect.bisect_left(self._blocks, (slot.offset, 0)))
+            owner, first = self._born.pop(offset)
+            self._lifetimes.append(Lifetime(owner, offset, stop - offset, first, self._now))

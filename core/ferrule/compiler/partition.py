@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import TypeVar
 
 from ferrule.ir import Graph, Node, Tensor
@@ -15,34 +15,54 @@ D = TypeVar("D", bound=Hashable)
 def partition(graph: Graph, place: Callable[[Node], D]) -> list[tuple[D, Graph]]:
     """One graph for each run of nodes on one device, in order.
 
-    A value that crosses a cut is an output of its own part, and an input of the same name in the
-    parts that read it. The graph's own outputs keep their names.
+    A value has one name in all of them: it is an output of the part that makes it, and an input
+    of the parts that read it. `value_names` has those of the graph's own inputs and outputs.
     """
+    names = value_names(graph)
     runs = [(device, list(nodes)) for device, nodes in itertools.groupby(graph.nodes, place)]
     if len(runs) == 1:
-        return [(runs[0][0], graph)]
-    crossing: dict[Tensor, str] = {}
+        made = {names[x]: x for x in graph.outputs.values() if isinstance(x.origin, Node)}
+        return [(runs[0][0], graph if made == graph.outputs else Graph(made, graph.updates))]
+    cuts = (_unused(graph, f"cut.{number}") for number in itertools.count())
     parts = []
     for device, nodes in runs:
         local: dict[Tensor, Tensor] = {}
         for node in nodes:
             for tensor in node.inputs:
                 if tensor not in local:
-                    local[tensor] = _entering(graph, tensor, crossing)
+                    local[tensor] = _entering(graph, tensor, names)
             copy = node.over([local[tensor] for tensor in node.inputs])
             local.update(zip(node.outputs, copy.outputs, strict=True))
         inside = set(nodes)
-        made = [tensor for node in nodes for tensor in node.outputs]
-        outputs = {name: local[x] for name, x in graph.outputs.items() if x.origin in inside}
-        for tensor in made:
-            if not tensor.pool and set(graph.readers[tensor]) - inside - {None}:
-                crossing[tensor] = f"cut.{len(crossing)}"
-                outputs[crossing[tensor]] = local[tensor]
-        parts.append((device, Graph(outputs, [local[x] for x in made if x.pool])))
+        outputs, updates = {}, []
+        for tensor in (tensor for node in nodes for tensor in node.outputs):
+            if tensor.pool:
+                updates.append(local[tensor])
+            elif not inside.issuperset(graph.readers[tensor]):
+                if tensor not in names:
+                    names[tensor] = next(cuts)
+                outputs[names[tensor]] = local[tensor]
+        parts.append((device, Graph(outputs, updates)))
     return parts
 
 
-def _entering(graph: Graph, tensor: Tensor, crossing: dict[Tensor, str]) -> Tensor:
+def value_names(graph: Graph) -> dict[Tensor, str]:
+    """One name for each input and output. An output may repeat a value, or an input's name."""
+    names = {tensor: name for name, tensor in graph.inputs.items()}
+    for name, tensor in graph.outputs.items():
+        if tensor not in names:
+            clashes = name in graph.inputs or name in graph.states
+            names[tensor] = _unused(graph, f"{name}.{len(names)}.out") if clashes else name
+    return names
+
+
+def _unused(graph: Graph, name: str) -> str:
+    while name in graph.inputs or name in graph.states or name in graph.outputs:
+        name += "'"
+    return name
+
+
+def _entering(graph: Graph, tensor: Tensor, names: Mapping[Tensor, str]) -> Tensor:
     if pool := tensor.pool:  # Earlier parts have updated it in place.
         return graph.states[pool.name]
-    return Tensor(tensor.type, Input(crossing[tensor])) if tensor in crossing else tensor
+    return Tensor(tensor.type, Input(names[tensor])) if isinstance(tensor.origin, Node) else tensor

@@ -33,9 +33,14 @@ class Engine:
         self._chunk = options.prefill_chunk
         layout = CacheLayout(KV_TYPES[options.kv_type], self.context)
         self._runner = Runner(network, scheduler, layout, self._chunk)
-        self.placement = self._runner.placement
+        self.scheduler = scheduler
         self.guard = Guard("model", self._runner.close)
         weakref.finalize(self, self.guard.close).atexit = False
+
+    def check(self) -> None:
+        """Fails now if any step would: the model is closed, or a device is lost."""
+        self.guard.check()
+        self.scheduler.check()
 
     def check_ids(self, ids: Iterable[object], what: str) -> list[int]:
         checked = []

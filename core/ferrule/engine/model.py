@@ -53,7 +53,6 @@ class Model:
             self._tokenizer = Tokenizer(checkpoint.metadata)
         except ModelError as error:  # Token ids need no vocabulary, so only text is refused.
             self._why_no_text = str(error)
-        self.placement: Placement = engine.placement
         self.info = ModelInfo(
             checkpoint.path,
             checkpoint.metadata["general.architecture"],
@@ -66,6 +65,11 @@ class Model:
                 for name, w in checkpoint.tensors.items()
             },
         )
+
+    @property
+    def placement(self) -> Placement:
+        """Where a decode step's ops run, and what any step decomposes or runs on the host."""
+        return self._engine.scheduler.placement
 
     @overload
     def generate(
@@ -145,7 +149,7 @@ class Model:
     def _requests(self, prompts: Sequence[Prompt], given: Mapping[str, Any]) -> list[Request]:
         """All is checked here, so a stream fails when it is asked for, not when it is read."""
         engine, options = self._engine, parse(GenerationOptions, given)
-        engine.guard.check()
+        engine.check()
         engine.check_ids(options.logit_bias or (), "logit_bias")
         tokenizer = self._text() if options.stop else self._tokenizer
         encoded = (

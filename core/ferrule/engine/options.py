@@ -12,6 +12,7 @@ import numpy as np
 
 from ferrule.errors import InputError
 from ferrule.ir.dtypes import WRITABLE
+from ferrule.plugin import DeviceOptions
 
 MAX_THREADS = 1024
 MAX_CONTEXT = 1 << 24
@@ -33,9 +34,14 @@ class CompileOptions:
         _integer(self, "threads", 1, MAX_THREADS, optional=True)
         _flags(self, "strict", "deterministic")
 
+    @property
+    def for_devices(self) -> DeviceOptions:
+        return DeviceOptions(self.threads, self.deterministic)
+
 
 @dataclass(frozen=True)
 class LoadOptions(CompileOptions):
+    gpu_layers: int | None = None
     context: int | None = None
     kv_type: str = "f16"
     prefill_chunk: int = 512
@@ -44,6 +50,9 @@ class LoadOptions(CompileOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        layers = self.gpu_layers
+        counted = isinstance(layers, Integral) and _within(layers, 0, math.inf)
+        _require(layers is None or counted, "gpu_layers", layers, "0 or more, or left out for all")
         _integer(self, "context", 1, MAX_CONTEXT, optional=True)
         _integer(self, "prefill_chunk", 1, MAX_CHUNK)
         _flags(self, "progress")

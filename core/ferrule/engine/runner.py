@@ -47,9 +47,10 @@ class Runner:
         self._chunk = chunk
         self._free: list[int] = []
         self._pages = 0
-        self._grow(_FIRST_PAGES)
-        self.placement = self._plan(1, 1).placement
+        self._grow(first_pages(layout))
+        self._plan(1, 1)
         self._plan(chunk, 1)
+        self._plan(1, 1)  # It is planned anew if the prefill plan moved the cache to the host.
 
     def step(self, chunks: Sequence[Chunk]) -> Array:
         """Gives the logits that the chunks want, in order."""
@@ -89,7 +90,9 @@ class Runner:
     def _reserve(self, sequence: Tokens, length: int) -> list[int]:
         while len(sequence.pages) * PAGE_SIZE < length:
             if not self._free:
-                self._grow(2 * self._pages)
+                # Stopping at one full context lets `context` bound what a lone sequence takes.
+                full = self._layout.pages_per_sequence
+                self._grow(min(2 * self._pages, full) if self._pages < full else 2 * self._pages)
             sequence.pages.append(self._free.pop())
         return sequence.pages
 
@@ -106,6 +109,11 @@ class Runner:
         return self._scheduler.plan(
             (tokens, outputs), lambda: step_graph(network, self._layout, tokens, outputs)
         )
+
+
+def first_pages(layout: CacheLayout) -> int:
+    """How many pages the cache has when a model is loaded."""
+    return min(_FIRST_PAGES, layout.pages_per_sequence)
 
 
 def _bucket(count: int, most: int) -> int:

@@ -6,71 +6,100 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ferrule.compiler.memory import plan_memory
-from ferrule.ir import I32, Array, Graph
-from ferrule.ir.tensor import Input
+from ferrule.compiler.partition import value_names
+from ferrule.errors import BackendError
+from ferrule.ir import I32, Array, Tensor
 from ferrule.plugin import Program
-from ferrule.scheduler.placement import Placement
+from ferrule.scheduler.outline import Outline, Stage, weight_forms
 from ferrule.scheduler.residence import Residence
+from ferrule.scheduler.trace import Trace
 
 
-class Stage:
-    """One partition, compiled for its device."""
-
-    def __init__(self, residence: Residence, graph: Graph, extents: Mapping[str, int]) -> None:
-        memory = plan_memory(graph)
-        residence.reserve_arena(memory.arena_bytes)
-        for name, tensor in graph.states.items():
-            residence.declare_pool(name, tensor.type, extents)
+class CompiledStage:
+    def __init__(
+        self, residence: Residence, stage: Stage, uploaded: Mapping[Tensor, object]
+    ) -> None:
+        graph, slots = stage.graph, stage.memory.slots
+        weights = {tensor: uploaded[tensor] for tensor in weight_forms([graph])}
+        with residence.blame.during("compiling a plan"):
+            self._executable = residence.device.compile(Program(graph, slots, weights))
         self._residence = residence
-        self._executable = residence.device.compile(
-            Program(graph, memory.slots, residence.upload(graph))
-        )
+        self._stage = stage
         self._states = tuple(graph.states)
         self._dims = [dim.name for dim in graph.dims]
-        self._inputs = [(name, memory.slots[x].offset) for name, x in graph.inputs.items()]
-        self._outputs = [
-            (name, memory.slots[x].offset, x.type) for name, x in graph.outputs.items()
+        self._writes = [(name, slots[graph.inputs[name]].offset) for name in stage.writes]
+        self._reads = [
+            (name, slots[x].offset, x.type) for name in stage.reads for x in [graph.outputs[name]]
         ]
 
-    def run(self, values: Mapping[str, Array], extents: Mapping[str, int]) -> dict[str, Array]:
+    def run(
+        self, values: dict[str, Array], extents: Mapping[str, int], trace: Trace | None
+    ) -> None:
+        """Takes what it writes to the device from `values`, and adds what it reads back."""
         buffers = self._residence.bind(self._states)
-        arena = buffers[0]
-        for name, offset in self._inputs:
-            arena.write(offset, values[name].reshape(-1).view(np.uint8))
-        self._executable.run(buffers, [extents[name] for name in self._dims])
-        outputs = {}
-        for name, offset, type in self._outputs:
-            array = np.empty(type.resolve(extents), np.int32 if type.dtype is I32 else np.float32)
-            arena.read(offset, array.reshape(-1).view(np.uint8))
-            outputs[name] = array
-        return outputs
+        arena, lengths = buffers[0], [extents[name] for name in self._dims]
+        try:
+            if trace:
+                trace.begin()
+            for name, offset in self._writes:
+                arena.write(offset, values[name].reshape(-1).view(np.uint8))
+                if trace:
+                    trace.copied("write", self._stage, name, values[name].nbytes)
+            if trace:
+                trace.run(self._stage, self._executable, buffers, lengths)
+            else:
+                self._executable.run(buffers, lengths)
+            for name, offset, type in self._reads:
+                dtype = np.int32 if type.dtype is I32 else np.float32
+                array = values[name] = np.empty(type.resolve(extents), dtype)
+                arena.read(offset, array.reshape(-1).view(np.uint8))
+                if trace:
+                    trace.copied("read", self._stage, name, array.nbytes)
+        except Exception as error:
+            self._residence.blame.translate(error, "running a step")
+            raise
 
 
 class Plan:
-    def __init__(self, graph: Graph, stages: Sequence[Stage], placement: Placement) -> None:
-        self.placement = placement
-        self._stages = stages
-        self._outputs = {
-            name: x.origin.name if isinstance(x.origin, Input) else None
-            for name, x in graph.outputs.items()
-        }
-        """For each output, the input that it merely repeats, if any."""
+    def __init__(self, outline: Outline, stages: Sequence[CompiledStage]) -> None:
+        graph, names = outline.graph, value_names(outline.graph)
+        self.placement = outline.placement
+        self.states = frozenset(graph.states)
+        self._outputs = [(name, names[x]) for name, x in graph.outputs.items()]
+        """Each output's value. If that has another name, someone else has the array too."""
+        self._given = frozenset(graph.inputs)
         self._sized_by = {x.type.dim.name: name for name, x in graph.inputs.items() if x.type.dim}
+        last_write = {name: at for at, stage in enumerate(outline.stages) for name in stage.writes}
+        crossing = last_write.keys() - names.values()
+        self._stages: list[tuple[CompiledStage, list[str]]] | None = [
+            (
+                compiled,
+                [name for name in stage.writes if name in crossing and last_write[name] == at],
+            )
+            for at, (compiled, stage) in enumerate(zip(stages, outline.stages, strict=True))
+        ]
+        """Each with the arrays that no later stage needs."""
 
-    def run(self, inputs: Mapping[str, Array], pools: Mapping[str, int]) -> dict[str, Array]:
+    def run(
+        self, inputs: Mapping[str, Array], pools: Mapping[str, int], trace: Trace | None = None
+    ) -> dict[str, Array]:
         """`inputs` must be contiguous and have the graph's types. Unused ones are ignored."""
+        if self._stages is None:
+            raise BackendError(
+                "This plan was dropped: its scheduler is closed, or its state moved."
+            )
         extents = {dim: len(inputs[name]) for dim, name in self._sized_by.items()}
         extents.update(pools)
-        made: dict[str, Array] = {}
-        for stage in self._stages:
-            # An output may have an input's name, and must not hide it from later stages.
-            made.update(stage.run({**made, **inputs}, extents))
+        values = {**inputs}
+        for stage, spent in self._stages:
+            stage.run(values, extents, trace)
+            for name in spent:
+                del values[name]
         return {
-            name: made[name] if source is None else inputs[source].copy()
-            for name, source in self._outputs.items()
+            name: values[value].copy() if value != name or value in self._given else values[value]
+            for name, value in self._outputs
         }
 
     def close(self) -> None:
         """Drops the executables, and with them their hold on weights."""
-        self._stages = ()
+        self._stages = None

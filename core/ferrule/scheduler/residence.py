@@ -2,71 +2,118 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from ferrule.errors import GraphError
-from ferrule.ir import Graph, Node, Tensor, TensorType, Weight, gather
+from ferrule.errors import DeviceLostError, GraphError, OutOfMemoryError
+from ferrule.ir import Array, Graph, Node, Tensor, TensorType, Weight
 from ferrule.plugin import Buffer, Device, DeviceInfo
+from ferrule.scheduler.failures import Blame, unpin
+from ferrule.scheduler.outline import weight_forms
+
+
+@dataclass(frozen=True)
+class _Pool:
+    type: TensorType
+    nbytes: int
+    buffer: Buffer
 
 
 class Residence:
-    def __init__(self, info: DeviceInfo, device: Device) -> None:
+    def __init__(self, info: DeviceInfo, device: Device, advice: str = "") -> None:
         self.info = info
         self.device = device
+        self.blame = Blame(info, advice)
         self._weights: dict[tuple[Weight, bool], object] = {}
-        self._pools: dict[str, tuple[TensorType, int, Buffer]] = {}
+        self._pools: dict[str, _Pool] = {}
         self._arena: tuple[int, Buffer] | None = None
         self._bindings: dict[tuple[str, ...], tuple[Buffer, ...]] = {}
 
     def declines(self, node: Node) -> str | None:
-        reason = self.device.declines(node)
+        try:
+            reason = self.device.declines(node)
+        except Exception as error:
+            self.blame.translate(error, f"being asked about {node}")
+            raise
         if reason is None and "body" in node.attrs:
             return next(filter(None, map(self.declines, node.attrs["body"].graph.nodes)), None)
         return reason
 
-    def upload(self, graph: Graph) -> dict[Tensor, object]:
+    @contextlib.contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        """Gives back whatever was added inside, if that fails."""
+        before = dict(self._weights), dict(self._pools), self._arena
+        try:
+            yield
+        except BaseException:
+            self._weights, self._pools, self._arena = before
+            self._bindings.clear()
+            raise
+        finally:
+            del before
+
+    def upload(self, *graphs: Graph) -> dict[Tensor, object]:
         """The device's form of each constant. A weight is uploaded once for all plans."""
-        uploaded = {}
-        for tensor, matrix in _constants(graph):
-            weight = tensor.origin
-            assert isinstance(weight, Weight)
+        forms = weight_forms(graphs)
+        for weight, matrix in forms.values():
             if (weight, matrix) not in self._weights:
-                self._weights[weight, matrix] = self.device.upload(weight, matrix)
-            uploaded[tensor] = self._weights[weight, matrix]
-        return uploaded
+                with self.blame.during(f"uploading {weight.name or 'a constant'}"):
+                    self._weights[weight, matrix] = self.device.upload(weight, matrix)
+        return {tensor: self._weights[form] for tensor, form in forms.items()}
 
     def reserve_arena(self, nbytes: int) -> None:
         """Plans take turns, so one arena of the largest size serves them all."""
         if self._arena is None or self._arena[0] < nbytes:
+            with self.blame.during(f"allocating {nbytes:,} bytes for a step's values"):
+                self._arena = nbytes, self.device.allocate(nbytes)
             self._bindings.clear()
-            self._arena = nbytes, self.device.allocate(nbytes)
 
     def declare_pool(self, name: str, type: TensorType, extents: Mapping[str, int]) -> None:
         if name not in self._pools:
-            nbytes = type.dtype.nbytes(type.resolve(extents))
-            self._pools[name] = type, nbytes, self.device.allocate(nbytes)
-        elif self._pools[name][0] != type:
-            raise GraphError(f"State {name} is both {self._pools[name][0]} and {type}.")
+            self._pools[name] = self._new_pool(name, type, type.dtype.nbytes(type.resolve(extents)))
+        elif self._pools[name].type != type:
+            raise GraphError(f"State {name} is both {self._pools[name].type} and {type}.")
 
-    def grow_pools(self, extents: Mapping[str, int]) -> None:
-        """Moves pools to larger buffers, one by one so that memory does not double."""
+    def holds(self, name: str) -> bool:
+        return name in self._pools
+
+    def adopt_pool(self, name: str, source: Residence) -> None:
+        """Copies a state from another device."""
+        pool = source._pools[name]
+        self._pools[name] = self._new_pool(name, pool.type, pool.nbytes, source._contents(name))
+
+    def drop_pool(self, name: str) -> None:
         self._bindings.clear()
-        for name, (type, old_bytes, old) in self._pools.items():
-            nbytes = type.dtype.nbytes(type.resolve(extents))
-            if nbytes > old_bytes:
-                contents = np.empty(old_bytes, np.uint8)
-                old.read(0, contents)
-                new = self.device.allocate(nbytes)
-                new.write(0, contents)
-                self._pools[name] = type, nbytes, new
+        del self._pools[name]
+
+    @contextlib.contextmanager
+    def growing(self, extents: Mapping[str, int]) -> Iterator[None]:
+        """Moves pools to larger buffers, one by one so that memory does not double. If this or
+        another device then has no room, they move back."""
+        before: dict[str, int] = {}
+        try:
+            for name in self._pools:
+                type, old = self._pools[name].type, self._pools[name].nbytes
+                if (nbytes := type.dtype.nbytes(type.resolve(extents))) > old:
+                    self._resize(name, nbytes)
+                    before[name] = old
+            yield
+        except OutOfMemoryError as error:
+            unpin(error)
+            with contextlib.suppress(OutOfMemoryError):  # A pool that is too long still works.
+                for name in reversed(before):
+                    self._resize(name, before[name])
+            raise
 
     def bind(self, states: tuple[str, ...]) -> Sequence[Buffer]:
         """The buffers of a run: the same object until one of them is replaced."""
         if states not in self._bindings:
             assert self._arena
-            self._bindings[states] = (self._arena[1], *(self._pools[name][2] for name in states))
+            pools = [self._pools[name].buffer for name in states]
+            self._bindings[states] = (self._arena[1], *pools)
         return self._bindings[states]
 
     def close(self) -> None:
@@ -74,21 +121,25 @@ class Residence:
         self._pools.clear()
         self._bindings.clear()
         self._arena = None
-        self.device.close()
+        with contextlib.suppress(DeviceLostError), self.blame.during("closing"):
+            self.device.close()
 
+    def _resize(self, name: str, nbytes: int) -> None:
+        self._bindings.clear()
+        contents = self._contents(name)[:nbytes]
+        self._pools[name] = self._new_pool(name, self._pools[name].type, nbytes, contents)
 
-def _constants(graph: Graph) -> Iterator[tuple[Tensor, bool]]:
-    """Each constant, those of loop bodies too, with whether it is used purely as a matrix."""
-    for tensor in graph.constants:
-        roles = {_role(node, tensor) for node in graph.readers[tensor] if node}
-        yield tensor, len(tensor.shape) == 2 and "matrix" in roles and "other" not in roles
-    for node in graph.nodes:
-        if "body" in node.attrs:
-            yield from _constants(node.attrs["body"].graph)
+    def _contents(self, name: str) -> Array:
+        with self.blame.during(f"reading state {name}"):
+            contents = np.empty(self._pools[name].nbytes, np.uint8)
+            self._pools[name].buffer.read(0, contents)
+        return contents
 
-
-def _role(node: Node, tensor: Tensor) -> str:
-    if node.op is gather and node.attrs["axis"] == 0 and node.inputs[1] is not tensor:
-        return "table"
-    as_matrix = node.inputs[node.op.matrices].count(tensor) == node.inputs.count(tensor)
-    return "matrix" if as_matrix else "other"
+    def _new_pool(
+        self, name: str, type: TensorType, nbytes: int, contents: Array | None = None
+    ) -> _Pool:
+        with self.blame.during(f"allocating {nbytes:,} bytes for state {name}"):
+            buffer = self.device.allocate(nbytes)
+            if contents is not None:
+                buffer.write(0, contents)
+        return _Pool(type, nbytes, buffer)

@@ -1,47 +1,104 @@
-"""Turns graphs into plans on one device, with the host as its fallback, and keeps them."""
+"""Turns graphs into plans on one or more devices, with the host as the fallback, and keeps them."""
 
 from __future__ import annotations
 
-import functools
-from collections import Counter
-from collections.abc import Callable, Hashable, Mapping
+import contextlib
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Self
 
-from ferrule.compiler.decompose import decode_weight, decompose
-from ferrule.compiler.fuse import fuse
-from ferrule.compiler.partition import partition
-from ferrule.compiler.prune import prune_rows
-from ferrule.errors import BackendError
-from ferrule.ir import Array, Graph, Node
+from ferrule.compiler.decompose import decode_weight
+from ferrule.errors import BackendError, DeviceLostError, InputError
+from ferrule.ir import Array, Dim, Graph, Weight
 from ferrule.plugin import DeviceInfo, DeviceOptions
 from ferrule.plugin.registry import Registry
-from ferrule.scheduler.placement import Placement, Remark
-from ferrule.scheduler.plan import Plan, Stage
+from ferrule.scheduler.failures import Blame, unpin
+from ferrule.scheduler.outline import Outline
+from ferrule.scheduler.placement import Placement, combined
+from ferrule.scheduler.placer import Homes, Placer
+from ferrule.scheduler.plan import CompiledStage, Plan
 from ferrule.scheduler.residence import Residence
+from ferrule.scheduler.trace import Trace
 
 
 class Scheduler:
-    """Not thread-safe: its owner holds a `Guard`."""
+    """Not thread-safe: its owner holds a `Guard`. A `plan` or a `grow` that runs out of memory
+    leaves all as it was."""
 
     def __init__(
-        self, registry: Registry, info: DeviceInfo, options: DeviceOptions, strict: bool = False
+        self,
+        registry: Registry,
+        info: DeviceInfo,
+        options: DeviceOptions,
+        strict: bool = False,
+        homes: Homes = lambda name, looked_up: None,
+        advice: Callable[[DeviceInfo], str] = lambda info: "",
     ) -> None:
+        """`info` is the main device. `advice` says what to do when a device is out of memory."""
+        self.trace: Trace | None = None
+        """While it is set, runs are timed into it."""
         self._registry = registry
+        self._main = info
         self._options = options
         self._strict = strict
+        self._homes = homes
+        self._advice = advice
         self._residences: dict[DeviceInfo, Residence] = {}
-        self._main = self._residence(info)
         self._plans: dict[Hashable, Plan] = {}
+        self._placements: dict[Hashable, Placement] = {}
         self._pool_extents: dict[str, int] = {}
-        self._decoded = functools.cache(decode_weight)
+        self._pool_dims: dict[str, Dim] = {}
+        self._exiled: Mapping[str, str] = {}
+        self._decoded: dict[Weight, Weight] = {}
+        self._lost = ""
+        with self._watched():
+            self._residence(info)
+
+    @property
+    def placement(self) -> Placement:
+        """That of the first plan, with the remarks of all."""
+        return combined(list(self._placements.values()))
+
+    def check(self) -> None:
+        if self._lost:
+            raise DeviceLostError(self._lost)
+
+    def outline(self, *graphs: Graph) -> list[Outline]:
+        """What the plans of these graphs would be together. No device allocates anything."""
+        with self._watched():
+            placer = Placer(
+                self._main,
+                self._registry.host,
+                self._homes,
+                lambda info, node: self._residence(info).declines(node),
+                self._decode,
+                self._strict,
+            )
+            exiled = self._exiled
+            while True:
+                outlines = []
+                for graph in graphs:
+                    outlines.append(placer.outline(graph, exiled))
+                    exiled = outlines[-1].exiled
+                if all(outline.exiled == exiled for outline in outlines):
+                    return outlines
 
     def plan(self, key: Hashable, build: Callable[[], Graph]) -> Plan:
-        """The plan for `key`. `build` is called only the first time."""
-        if key not in self._plans:
-            self._plans[key] = self._compile(build())
+        """The plan for `key`. `build` is called only the first time, or if a later plan has sent
+        one of its states to the host, which drops it."""
+        if self._lost or key not in self._plans:
+            with self._watched():
+                self._plans[key] = self._compile(build())
+            self._placements[key] = self._plans[key].placement
         return self._plans[key]
 
     def run(self, plan: Plan, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        return plan.run(inputs, self._pool_extents)
+        if self._lost:  # This is `_watched`, without the calls that it would add to every step.
+            raise DeviceLostError(self._lost)
+        try:
+            return plan.run(inputs, self._pool_extents, self.trace)
+        except BaseException as error:
+            self._failed(error)
+            raise
 
     def grow(self, dim: str, extent: int) -> None:
         """Lengthens the states whose first axis is `dim`, keeping their values and all plans.
@@ -49,57 +106,114 @@ class Scheduler:
         A state that is never grown has the length of its limit.
         """
         extents = {**self._pool_extents, dim: extent}
-        for residence in self._residences.values():
-            residence.grow_pools(extents)
+        with self._watched(), contextlib.ExitStack() as growth:
+            if dim in self._pool_dims:
+                _check_extent(self._pool_dims[dim], extent)
+            for residence in self._residences.values():
+                growth.enter_context(residence.growing(extents))
         self._pool_extents = extents
 
     def close(self) -> None:
         while self._plans:
             self._plans.popitem()[1].close()
-        self._decoded.cache_clear()
-        for residence in self._residences.values():
-            residence.close()
+        self._decoded.clear()
+        self.trace = None
+        try:
+            with contextlib.ExitStack() as devices:  # One that fails leaves no other open.
+                while self._residences:
+                    devices.callback(self._residences.popitem()[1].close)
+        except BackendError as error:
+            unpin(error)
+            if not self._lost:
+                raise
+
+    @contextlib.contextmanager
+    def closed_on_error(self) -> Iterator[Self]:
+        """For setting up on it, after which it has an owner."""
+        try:
+            yield self
+        except BaseException:
+            with contextlib.suppress(BackendError):  # The first error is the one to report.
+                self.close()
+            raise
+
+    @contextlib.contextmanager
+    def _watched(self) -> Iterator[None]:
+        self.check()
+        try:
+            yield
+        except BaseException as error:
+            self._failed(error)
+            raise
+
+    def _failed(self, error: BaseException) -> None:
+        unpin(error)
+        if isinstance(error, DeviceLostError):
+            self._lost = str(error)
 
     def _residence(self, info: DeviceInfo) -> Residence:
         if info not in self._residences:
-            self._residences[info] = Residence(info, self._registry.open(info, self._options))
+            advice = self._advice(info)
+            with Blame(info, advice).during("opening"):
+                device = self._registry.open(info, self._options)
+            self._residences[info] = Residence(info, device, advice)
         return self._residences[info]
 
+    def _decode(self, weight: Weight) -> Weight:
+        if weight not in self._decoded:
+            self._decoded[weight] = decode_weight(weight)
+        return self._decoded[weight]
+
     def _compile(self, graph: Graph) -> Plan:
-        decomposed: Counter[tuple[str, str]] = Counter()
-        fallbacks: Counter[tuple[str, str]] = Counter()
-        graph = fuse(prune_rows(graph), lambda node: not self._main.declines(node))
-        graph = decompose(
-            graph,
-            self._main.declines,
-            self._decoded,
-            lambda node, reason: decomposed.update([(node.op.name, reason)]),
-        )
-        for tensor in graph.states.values():
-            if dim := tensor.type.dim:
-                self._pool_extents.setdefault(dim.name, dim.limit)
-        parts = partition(graph, lambda node: self._place(node, fallbacks))
-        ops: Counter[str] = Counter()
-        for residence, part in parts:
-            ops[residence.info.id] += len(part.nodes)
-        stages = [Stage(residence, part, self._pool_extents) for residence, part in parts]
-        return Plan(graph, stages, Placement(dict(ops), _remarks(fallbacks), _remarks(decomposed)))
+        decoded = dict(self._decoded)
+        try:
+            (outline,) = self.outline(graph)
+            dims = {dim.name: dim for x in outline.graph.states.values() if (dim := x.type.dim)}
+            extents = {name: dim.limit for name, dim in dims.items()} | self._pool_extents
+            for name, dim in dims.items():
+                _check_extent(dim, extents[name])
+            leaving = {
+                name: residence
+                for name in outline.exiled.keys() - self._exiled.keys()
+                for residence in self._residences.values()
+                if residence.holds(name) and residence.info != self._registry.host()
+            }
+            plan = self._load(outline, extents, leaving)
+        except BaseException:
+            self._decoded = decoded
+            raise
+        self._pool_extents, self._exiled = extents, outline.exiled
+        self._pool_dims.update(dims)
+        for key in [key for key, old in self._plans.items() if old.states & leaving.keys()]:
+            self._plans.pop(key).close()
+        for name, residence in leaving.items():
+            residence.drop_pool(name)
+        return plan
 
-    def _place(self, node: Node, fallbacks: Counter[tuple[str, str]]) -> Residence:
-        reason = self._main.declines(node)
-        if reason is None:
-            return self._main
-        problem = f"{self._main.info.id} cannot run {node}: {reason}."
-        if self._strict:
-            raise BackendError(f"{problem} strict=True forbids falling back to the host.")
-        if any(tensor.pool for tensor in node.inputs):
-            raise BackendError(f"{problem} It works on state, so it cannot run elsewhere.")
-        host = self._residence(self._registry.host())
-        if refusal := host.declines(node):
-            raise BackendError(f"{problem} Nor can the host: {refusal}.")
-        fallbacks[node.op.name, reason] += 1
-        return host
+    def _load(
+        self, outline: Outline, extents: Mapping[str, int], leaving: Mapping[str, Residence]
+    ) -> Plan:
+        """`leaving` has the states that this plan sends to the host, and where they are now."""
+        with contextlib.ExitStack() as undo:
+            for residence in self._residences.values():
+                undo.enter_context(residence.all_or_nothing())
+            for name, source in leaving.items():
+                self._residence(self._registry.host()).adopt_pool(name, source)
+            uploaded = {}
+            for info, stages in outline.stages_by_device().items():
+                residence = self._residence(info)
+                residence.reserve_arena(max(stage.memory.arena_bytes for stage in stages))
+                for stage in stages:
+                    for name, tensor in stage.graph.states.items():
+                        residence.declare_pool(name, tensor.type, extents)
+                uploaded[info] = residence.upload(*(stage.graph for stage in stages))
+            compiled = []
+            for stage in outline.stages:
+                residence = self._residence(stage.device)
+                compiled.append(CompiledStage(residence, stage, uploaded[stage.device]))
+            return Plan(outline, compiled)
 
 
-def _remarks(counts: Counter[tuple[str, str]]) -> tuple[Remark, ...]:
-    return tuple(Remark(op, reason, count) for (op, reason), count in counts.items())
+def _check_extent(dim: Dim, extent: int) -> None:
+    if not 0 <= extent <= dim.limit:
+        raise InputError(f"A state's length {dim} cannot be {extent:,}.")
