@@ -103,7 +103,8 @@ class Executable(Protocol):
 
         An extent is between 0 and its limit, and a state's buffer may hold no more than its extent.
         `buffers` is the same object as in the last run unless one of them was replaced. Other
-        programs use the arena between runs, so only the inputs in it are known.
+        programs share the arena, so a run knows only its inputs there, and writes only to the slots
+        of what it computes.
 
         An index out of range, a negative one too, must touch no memory. It is an `InputError`,
         from this call or from the next `read`, after which the device stays usable. That run's
