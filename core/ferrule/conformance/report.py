@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Outcome = Literal["passed", "decomposed", "unsupported", "failed"]
-OUTCOMES: tuple[Outcome, ...] = ("passed", "failed", "unsupported", "decomposed")
+OUTCOMES = "passed", "failed", "unsupported", "decomposed"
 
 
 @dataclass(frozen=True)
@@ -50,5 +50,5 @@ class Report:
     def failures(self) -> tuple[Result, ...]:
         return tuple(result for result in self.results if result.outcome == "failed")
 
-    def _count(self, outcome: Outcome) -> int:
+    def _count(self, outcome: str) -> int:
         return sum(result.outcome == outcome for result in self.results)

@@ -29,6 +29,8 @@ _SPREAD = 4
 """Many independent roundings stay within this many times the root of their summed squared bounds.
 That is about 7 standard deviations."""
 
+_WHOLE_F32 = 1024 * ULP
+
 Allow = Callable[[Tensor], Array]
 
 
@@ -261,7 +263,7 @@ TOLERANCES = (
     ),
     Tolerance(
         ("scatter", "cache_write", "rope_write"),
-        "f32: exact. f16 and q8_0: one step. `rope_write` adds `rope`'s. Other rows must not change",
+        "f32: exact. f16 and q8_0: one step. `rope_write` adds `rope`'s. Other rows: exact",
         "Either direction of rounding",
         _update,
     ),
@@ -290,8 +292,6 @@ TOLERANCES = (
 )
 
 BY_OP = {name: tolerance for tolerance in TOLERANCES for name in tolerance.ops}
-
-_WHOLE_F32 = 1024 * ULP
 
 
 def by_op(values: Mapping[Tensor, Array]) -> Allow:
@@ -328,6 +328,7 @@ def overall(graph: Graph, values: Mapping[Tensor, Array]) -> Allow:
 
 
 def _magnitude(values: Array) -> Array:
-    """The root mean square of the finite values, or a value's own size if that is larger."""
-    finite = values[np.isfinite(values)].astype(np.float64)
-    return np.asarray(np.fmax(np.abs(values), np.sqrt((finite**2).sum() / max(finite.size, 1))))
+    """The root mean square, or a value's own size if that is larger. Zeros do not count, since a
+    pool's unwritten rows say nothing of the size of the others."""
+    rms = np.sqrt(np.square(values, dtype=np.float64).sum() / max(np.count_nonzero(values), 1))
+    return np.asarray(np.maximum(np.abs(values), rms))

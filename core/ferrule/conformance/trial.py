@@ -27,10 +27,12 @@ class Trial:
     step to step. If not, each result is of one op on exact values, and has that op's tolerance."""
 
     def check(self, target: Target) -> None:
-        rig = Rig(target)
+        self.run(Rig(target))
+
+    def run(self, rig: Rig) -> None:
         graphs = dict.fromkeys(graph for graph, _ in self.steps)
         compiled = {graph: rig.compile(graph, optimize=self.whole) for graph in graphs}
-        pools = self.install(rig)
+        pools = self._install(rig)
         for number, (graph, inputs) in enumerate(self.steps, 1):
             try:
                 stored = self._step(rig, compiled[graph], graph, inputs, pools)
@@ -43,7 +45,7 @@ class Trial:
             else:
                 _restore(rig, pools, stored)
 
-    def install(self, rig: Rig) -> dict[str, Array]:
+    def _install(self, rig: Rig) -> dict[str, Array]:
         """Makes the pools, and gives their bytes."""
         pools = {}
         for name, x in {n: x for graph, _ in self.steps for n, x in graph.states.items()}.items():

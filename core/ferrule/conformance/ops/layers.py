@@ -29,7 +29,7 @@ def rms_norm(rng: Generator, limit: int) -> Trial:
 
 def rms_norm_extremes(rng: Generator) -> Trial:
     s = Sketch(rng)
-    x = s.floats(5, 67, scale=[[0], [1e-20], [1e-3], [300], [1e15]])
+    x = s.floats(5, 67, scale=np.array([0, 1e-20, 1e-3, 300, 1e15])[:, None])
     return s.trial(ir.rms_norm(x, s.weight(F32, 67), eps=1e-6))
 
 
