@@ -9,6 +9,7 @@ import pytest
 from ferrule import ir, runtime
 from ferrule.errors import BackendError, OutOfMemoryError
 from ferrule.ir.op import OPS
+from ferrule.scheduler.trace import Trace
 from ferrule_cpu import tiers
 from ferrule_cpu.device import CpuDevice
 
@@ -83,3 +84,20 @@ def test_failures_to_start_or_allocate_are_backend_errors(device, tmp_path):
         CpuDevice(tmp_path / "absent.so", 1, 0)
     with pytest.raises(OutOfMemoryError, match="Cannot allocate"):
         device.allocate(1 << 62)
+
+
+def test_a_profile_does_what_a_run_does_and_times_each_kernel():
+    w = ir.constant(np.random.default_rng(0).standard_normal((2048, 1024)))
+    graph = ir.Graph({"y": ir.reduce_max(ir.matmul(ir.sin(X.reshape(64, 1024)), w))})
+    x = np.random.default_rng(1).standard_normal(X.shape)
+    with runtime.compile(graph, "cpu", threads=1) as compiled:
+        expected = compiled(x=x)["y"]
+        compiled(x=-x)
+        trace = compiled._scheduler.trace = Trace()
+        np.testing.assert_array_equal(compiled(x=x)["y"], expected)
+    (stage,) = (span for span in trace.spans if span.kind == "stage")
+    kernels = [span for span in trace.spans if span.kind == "kernel"]
+    assert [span.name for span in kernels] == ["sin", "matmul", "reduce_max"]
+    assert [span.node.op.name for span in kernels] == ["sin", "matmul", "reduce_max"]
+    assert all(span.seconds > 0 for span in kernels)
+    assert sum(span.seconds for span in kernels) < stage.seconds

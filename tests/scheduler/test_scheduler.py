@@ -52,6 +52,7 @@ def test_declined_primitives_fall_back_to_the_host():
     )
     # The angles come first, so they join `sin` on the host, and only `exp` cuts the device's work.
     assert len(backend.called("compile")) == 2
+    assert compiled.placement.ops["cpu:0"] == 5 + 1
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -22,7 +22,8 @@ def place(graph: Graph, choices: Callable[[Node], Sequence[D]]) -> dict[Node, D]
     allowed = {node: choices(node) for node in graph.nodes}
     runs = _longest_runs(allowed)
     where = {node: device for device, nodes in runs for node in nodes}
-    for (_, nodes), (following, _) in itertools.pairwise(runs):
+    # From the end, so that a value's later readers are settled when its cost is counted.
+    for (following, _), (_, nodes) in itertools.pairwise(reversed(runs)):
         _draw_back(graph, where, allowed, nodes, following)
     return where
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ferrule.engine.graphs import PAGE_SIZE, CacheLayout, load_network, step_graph
-from ferrule.engine.options import KV_TYPES, LoadOptions
+from ferrule.engine.graphs import PAGE_SIZE, cache_layout, load_network, step_graph
+from ferrule.engine.options import LoadOptions
 from ferrule.ir import Graph, Tensor, Weight
 from ferrule.weights import Checkpoint
 
@@ -24,7 +24,7 @@ class Footprint:
 
 def footprint(checkpoint: Checkpoint, options: LoadOptions) -> Footprint:
     network = load_network(checkpoint)
-    layout = CacheLayout(KV_TYPES[options.kv_type], options.context or network.context)
+    layout = cache_layout(network, options)
     graph = step_graph(network, layout, tokens=1, outputs=1)
     page = sum(_page_bytes(pool) for pool in graph.states.values())
     return Footprint(

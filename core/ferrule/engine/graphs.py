@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ferrule import ir
+from ferrule.engine.options import KV_TYPES, LoadOptions
 from ferrule.errors import GraphError, InputError, ModelError
 from ferrule.ir import I32, Dim, DType, Graph, Tensor
 from ferrule.models import find_architecture
@@ -24,6 +25,10 @@ class CacheLayout:
     @property
     def pages_per_sequence(self) -> int:
         return -(-self.context // PAGE_SIZE)
+
+
+def cache_layout(network: Network, options: LoadOptions) -> CacheLayout:
+    return CacheLayout(KV_TYPES[options.kv_type], options.context or network.context)
 
 
 class PagedStep:

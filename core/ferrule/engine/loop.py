@@ -10,8 +10,8 @@ from collections.abc import Generator, Iterable, Sequence
 
 import numpy as np
 
-from ferrule.engine.graphs import CacheLayout
-from ferrule.engine.options import KV_TYPES, LoadOptions
+from ferrule.engine.graphs import cache_layout
+from ferrule.engine.options import LoadOptions
 from ferrule.engine.request import Request
 from ferrule.engine.results import Piece, Result
 from ferrule.engine.runner import MAX_OUTPUTS, Chunk, Runner, Tokens
@@ -28,10 +28,10 @@ class Engine:
     """A step holds the guard and nothing else does, so threads and streams take turns by steps."""
 
     def __init__(self, network: Network, scheduler: Scheduler, options: LoadOptions) -> None:
-        self.context = options.context or network.context
+        layout = cache_layout(network, options)
+        self.context = layout.context
         self.vocabulary = network.vocabulary
         self._chunk = options.prefill_chunk
-        layout = CacheLayout(KV_TYPES[options.kv_type], self.context)
         self._runner = Runner(network, scheduler, layout, self._chunk)
         self.scheduler = scheduler
         self.guard = Guard("model", self._runner.close)

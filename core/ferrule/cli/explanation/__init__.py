@@ -1,0 +1,1 @@
+"""What `ferrule explain` works out, and its three forms: text, a page and a trace."""
