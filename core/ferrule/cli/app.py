@@ -3,8 +3,10 @@
 import typer
 
 from ferrule.cli.bench import bench
+from ferrule.cli.conformance import conformance
 from ferrule.cli.devices import devices
 from ferrule.cli.inspect import inspect
+from ferrule.cli.new_backend import new_backend
 from ferrule.cli.perplexity import perplexity
 from ferrule.cli.run import run
 
@@ -17,5 +19,5 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 
-for command in (run, devices, inspect, bench, perplexity):
+for command in (run, devices, inspect, bench, perplexity, conformance, new_backend):
     app.command()(command)
