@@ -181,6 +181,28 @@ def test_a_failure_to_answer_declines_names_the_backend(path, sides):
     assert_empty(sides)
 
 
+def test_an_attribute_error_does_not_hold_the_buffer_that_caused_it(path, sides):
+    with load(path) as model:
+        for thing in sides["fake"].held:
+            del thing.inner
+        del thing
+        with pytest.raises(BackendError, match="AttributeError") as error:
+            answer(model)
+    assert_empty(sides)
+    assert error.value.__cause__.name == "inner"
+
+
+def test_no_room_to_decode_a_weight_is_out_of_memory(tmp_path, sides, monkeypatch):
+    def decode(weight):
+        raise MemoryError
+
+    monkeypatch.setattr("ferrule.scheduler.scheduler.decode_weight", decode)
+    sides["fake"].declines = lambda n: "no" if any(x.dtype.quantized for x in n.inputs) else None
+    with pytest.raises(OutOfMemoryError, match=r"decoding blk\.1.*q8_0.*gpu_layers"):
+        load(write_llama(tmp_path / "m.gguf", ("q8_0",), text=False))
+    assert_empty(sides)
+
+
 def test_the_callers_own_exception_keeps_its_variables(path, sides):
     def fail(mine):
         raise ValueError

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 from ferrule import ir
+from ferrule.conformance.graphs import random_graph, random_steps
 from ferrule.errors import BackendError, GraphError, InputError
 from ferrule.scheduler import CompiledGraph, Remark
 from ferrule_cpu.backend import CpuBackend
-from tests.compiler.graphs import assert_means, layer, layer_steps, random_graph, random_steps
+from tests.compiler.graphs import assert_means, layer, layer_steps
 from tests.plugin.fakes import FakeBackend, schedule, without
 
 X = ir.input("x", [ir.Dim("t", 4)])
@@ -145,6 +146,13 @@ def test_a_pool_cannot_outgrow_its_limit():
         with pytest.raises(InputError, match=f"pages<=6 cannot be {extent}"):
             scheduler.grow("pages", extent)
     assert_means(lambda **inputs: scheduler.run(plan, inputs), layer(), layer_steps())
+
+
+def test_a_closed_scheduler_opens_no_device_again():
+    scheduler = schedule(FakeBackend())
+    scheduler.close()
+    with pytest.raises(BackendError, match="closed"):
+        scheduler.plan(0, layer)
 
 
 def test_a_state_has_one_type_in_all_plans():

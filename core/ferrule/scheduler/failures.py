@@ -63,6 +63,8 @@ def unpin(error: BaseException) -> None:
             continue
         for frame in frames:
             _clear(frame)
+        if isinstance(link, AttributeError):
+            link.obj = None  # It is whatever lacked the attribute, which may be a buffer.
         members = link.exceptions if isinstance(link, BaseExceptionGroup) else ()
         for earlier in (link.__cause__, link.__context__, *members):
             if earlier is not None and id(earlier) not in seen:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,7 +13,9 @@ from ferrule.ir import I32, Array, Tensor
 from ferrule.plugin import Program
 from ferrule.scheduler.outline import Outline, Stage, weight_forms
 from ferrule.scheduler.residence import Residence
-from ferrule.scheduler.trace import Trace
+
+if TYPE_CHECKING:
+    from ferrule.scheduler.trace import Trace
 
 
 class CompiledStage:

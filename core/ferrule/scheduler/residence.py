@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ferrule.errors import DeviceLostError, GraphError, OutOfMemoryError
+from ferrule.errors import BackendError, DeviceLostError, GraphError, OutOfMemoryError
 from ferrule.ir import Array, Graph, Node, Tensor, TensorType, Weight
 from ferrule.plugin import Buffer, Device, DeviceInfo
 from ferrule.scheduler.failures import Blame, unpin
@@ -92,7 +92,7 @@ class Residence:
     @contextlib.contextmanager
     def growing(self, extents: Mapping[str, int]) -> Iterator[None]:
         """Moves pools to larger buffers, one by one so that memory does not double. If this or
-        another device then has no room, they move back."""
+        another device then fails, they move back."""
         before: dict[str, int] = {}
         try:
             for name in self._pools:
@@ -101,7 +101,9 @@ class Residence:
                     self._resize(name, nbytes)
                     before[name] = old
             yield
-        except OutOfMemoryError as error:
+        except DeviceLostError:
+            raise
+        except BackendError as error:
             unpin(error)
             with contextlib.suppress(OutOfMemoryError):  # A pool that is too long still works.
                 for name in reversed(before):

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from ferrule.compiler.decompose import decode_weight
-from ferrule.errors import BackendError, DeviceLostError, InputError
+from ferrule.errors import BackendError, DeviceLostError, InputError, OutOfMemoryError
 from ferrule.ir import Array, Dim, Graph, Weight
 from ferrule.plugin import DeviceInfo, DeviceOptions
 from ferrule.plugin.registry import Registry
@@ -17,7 +17,9 @@ from ferrule.scheduler.placement import Placement, combined
 from ferrule.scheduler.placer import Homes, Placer
 from ferrule.scheduler.plan import CompiledStage, Plan
 from ferrule.scheduler.residence import Residence
-from ferrule.scheduler.trace import Trace
+
+if TYPE_CHECKING:
+    from ferrule.scheduler.trace import Trace
 
 
 class Scheduler:
@@ -50,6 +52,7 @@ class Scheduler:
         self._exiled: Mapping[str, str] = {}
         self._decoded: dict[Weight, Weight] = {}
         self._lost = ""
+        self._closed = False
         with self._watched():
             self._residence(info)
 
@@ -114,6 +117,7 @@ class Scheduler:
         self._pool_extents = extents
 
     def close(self) -> None:
+        self._closed = True
         while self._plans:
             self._plans.popitem()[1].close()
         self._decoded.clear()
@@ -153,6 +157,8 @@ class Scheduler:
 
     def _residence(self, info: DeviceInfo) -> Residence:
         if info not in self._residences:
+            if self._closed:
+                raise BackendError("This scheduler is closed.")
             advice = self._advice(info)
             with Blame(info, advice).during("opening"):
                 device = self._registry.open(info, self._options)
@@ -161,7 +167,13 @@ class Scheduler:
 
     def _decode(self, weight: Weight) -> Weight:
         if weight not in self._decoded:
-            self._decoded[weight] = decode_weight(weight)
+            try:
+                self._decoded[weight] = decode_weight(weight)
+            except MemoryError:
+                raise OutOfMemoryError(
+                    f"The host ran out of memory while decoding {weight.name} to f32 for a device "
+                    f"that declines {weight.dtype}. {self._advice(self._main)}".rstrip()
+                ) from None
         return self._decoded[weight]
 
     def _compile(self, graph: Graph) -> Plan:
