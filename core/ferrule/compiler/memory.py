@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ferrule.ir import Body, Graph, Node, Tensor, reshape
 from ferrule.plugin import Slot
@@ -14,8 +14,7 @@ ALIGNMENT = 256
 """Enough for any vector load, and for the buffer offsets of every GPU API."""
 
 
-@dataclass(frozen=True)
-class Lifetime:
+class Lifetime(NamedTuple):
     """A block of the arena, held from node `first` to node `last` of all the parts' nodes."""
 
     tensor: Tensor
@@ -25,8 +24,7 @@ class Lifetime:
     last: int
 
 
-@dataclass(frozen=True)
-class MemoryPlan:
+class MemoryPlan(NamedTuple):
     slots: dict[Tensor, Slot]
     arena_bytes: int
     lifetimes: Sequence[Lifetime]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ferrule.engine.options import LoadOptions
 from ferrule.plugin import DeviceInfo
@@ -20,8 +20,7 @@ def layer_of(name: str) -> int | None:
     return int(match[1]) if match else None
 
 
-@dataclass(frozen=True)
-class LayerSplit:
+class LayerSplit(NamedTuple):
     """A device for each layer. The embeddings go with the first, and the head with the last."""
 
     layers: tuple[DeviceInfo, ...]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ferrule.compiler.memory import MemoryPlan, plan_parts
 from ferrule.compiler.partition import partition, value_names
@@ -12,8 +12,7 @@ from ferrule.plugin import DeviceInfo
 from ferrule.scheduler.placement import Placement, Remark
 
 
-@dataclass(frozen=True)
-class Stage:
+class Stage(NamedTuple):
     """A run of nodes on one device. Values have the same names in every stage."""
 
     device: DeviceInfo
@@ -25,8 +24,7 @@ class Stage:
     """The outputs that the caller or another device needs."""
 
 
-@dataclass(frozen=True)
-class Outline:
+class Outline(NamedTuple):
     graph: Graph
     stages: Sequence[Stage]
     placement: Placement

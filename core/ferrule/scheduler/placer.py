@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ferrule.compiler.decompose import decompose_placed
 from ferrule.compiler.fuse import fuse
@@ -26,8 +26,7 @@ _Where = dict[Node, DeviceInfo]
 _Notes = list[tuple[str, str]]
 
 
-@dataclass(frozen=True)
-class Placer:
+class Placer(NamedTuple):
     main: DeviceInfo
     host: Callable[[], DeviceInfo]
     """Called only for a fallback, since finding the host loads every plugin."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,8 +15,7 @@ from ferrule.scheduler.failures import Blame, unpin
 from ferrule.scheduler.outline import weight_forms
 
 
-@dataclass(frozen=True)
-class _Pool:
+class _Pool(NamedTuple):
     type: TensorType
     nbytes: int
     buffer: Buffer
