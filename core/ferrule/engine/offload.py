@@ -25,7 +25,7 @@ class LayerSplit(NamedTuple):
 
     layers: tuple[DeviceInfo, ...]
 
-    def __call__(self, name: str, looked_up: bool) -> DeviceInfo | None:
+    def home(self, name: str, looked_up: bool) -> DeviceInfo | None:
         if (layer := layer_of(name)) is not None:
             return self.layers[layer]
         if name.startswith(("token_embd.", "output.", "output_norm.")):
@@ -52,5 +52,5 @@ def model_scheduler(
         return f"Load the model with gpu_layers below {offloaded}, {smaller}."
 
     return Scheduler(
-        registry, layers[-1], options.for_devices, options.strict, LayerSplit(layers), advice
+        registry, layers[-1], options.for_devices, options.strict, LayerSplit(layers).home, advice
     )
