@@ -9,7 +9,7 @@ from numpy.random import Generator
 
 from ferrule import ir
 from ferrule.conformance.case import Family
-from ferrule.conformance.draws import normal, random_weight
+from ferrule.conformance.draws import layer_weight, normal
 from ferrule.conformance.trial import Step, Trial
 from ferrule.engine.graphs import PAGE_SIZE, CacheLayout, step_graph
 from ferrule.ir import DType, Weight
@@ -18,6 +18,8 @@ from ferrule.models.llama import Llama
 from ferrule.nn import Settings, Weights
 
 _LAYERS, _VOCABULARY = 2, 67
+_BRANCH = (2 * _LAYERS) ** -0.5
+"""The size of what a layer adds to the residual. At 1, rounding errors grow from layer to layer."""
 _PAGES = np.array([[3, 0], [1, 2]], np.int32)
 """Of each of the two sequences."""
 
@@ -37,24 +39,25 @@ def _llama(rng: Generator, dtype: DType) -> Llama:
     # As in a K-quant file, a few matrices have a finer type.
     finer = ir.Q6_K if dtype.block == 256 else dtype
 
-    def matrix(rows: int, columns: int, dtype: DType = dtype) -> Weight:
-        return random_weight(rng, dtype, rows, columns, rms=columns**-0.5)
+    def matrix(rows: int, columns: int, dtype: DType = dtype, gain: float = 1) -> Weight:
+        return layer_weight(rng, dtype, rows, columns, gain)
 
     def gain() -> Weight:
         return Weight("gain", ir.F32, (width,), ir.F32.encode(1 + normal(rng, width) / 4))
 
-    tensors = {"token_embd": random_weight(rng, finer, _VOCABULARY, width), "output_norm": gain()}
+    tensors = {"token_embd": matrix(_VOCABULARY, width, finer, width**0.5), "output_norm": gain()}
+    tensors["output"] = matrix(_VOCABULARY, width, finer)
     for layer in range(_LAYERS):
         block = {
             "attn_norm": gain(),
             "attn_q": matrix(width, width),
             "attn_k": matrix(kv_width, width),
             "attn_v": matrix(kv_width, width, finer),
-            "attn_output": matrix(width, width),
+            "attn_output": matrix(width, width, dtype, _BRANCH),
             "ffn_norm": gain(),
             "ffn_gate": matrix(hidden, width),
             "ffn_up": matrix(hidden, width),
-            "ffn_down": matrix(width, hidden, finer),
+            "ffn_down": matrix(width, hidden, finer, _BRANCH),
         }
         tensors.update((f"blk.{layer}.{name}", weight) for name, weight in block.items())
     metadata = {

@@ -50,10 +50,10 @@ class Sketch:
 
         return self.drawn(draw, *shape, dtype=I32)
 
-    def weight(self, dtype: DType, *shape: int, fill: int | None = None, rms: float = 1) -> Tensor:
+    def weight(self, dtype: DType, *shape: int, fill: int | None = None) -> Tensor:
         if dtype is I32:
             return ir.constant(self.rng.integers(-9, 10, shape))
-        return ir.constant(random_weight(self.rng, dtype, *shape, fill=fill, rms=rms))
+        return ir.constant(random_weight(self.rng, dtype, *shape, fill=fill))
 
     def pool(self, dtype: DType, first: int | Dim, *rest: int, length: int = 0) -> Tensor:
         """A state full of random values. `length` is that of a first axis that is a `Dim`."""

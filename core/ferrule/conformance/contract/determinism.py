@@ -9,7 +9,7 @@ import numpy as np
 
 from ferrule import ir
 from ferrule.conformance.case import Case, Unsupported, expect, seeded
-from ferrule.conformance.draws import normal, random_weight
+from ferrule.conformance.draws import layer_weight, normal
 from ferrule.conformance.paged_batch import PagedBatch, only
 from ferrule.conformance.rig import Rig
 from ferrule.conformance.target import Target
@@ -67,7 +67,7 @@ def _by_rows(target: Target, width: int, build: Callable[[ir.Tensor], Graph]) ->
 
 def products(dtype: DType, target: Target) -> None:
     rng = seeded(dtype.name)
-    w, up = (ir.constant(random_weight(rng, dtype, 37, 512, rms=0.05)) for _ in range(2))
+    w, up = (ir.constant(layer_weight(rng, dtype, 37, 512)) for _ in range(2))
     gain = ir.constant(normal(rng, 512))
 
     def build(x: ir.Tensor) -> Graph:

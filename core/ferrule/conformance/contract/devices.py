@@ -96,6 +96,7 @@ def bad_cache_indices(target: Target) -> None:
             try:
                 with contextlib.suppress(InputError):
                     rig.run(store if name == "slots" else attend, spoiled)
+                rig.read_pool("k")  # It checks the bytes past the end.
                 compare("The next run", clean(), expected)
             except Mismatch as mismatch:
                 raise Mismatch(f"With {name} of {bad}. {mismatch}") from None

@@ -162,7 +162,8 @@ def bad_indices(target: Target) -> None:
         inputs = {"at": np.array([bad], np.int32), "x": np.ones((1, _WIDTH), np.float32)}
         with contextlib.suppress(InputError):
             tally.rig.run(tally.program, inputs)
-        tally.rig.replace_pool("tally", as_bytes(tally.expected))
+        tally.rig.read_pool("tally")  # It checks the bytes past the end.
+        tally.rig.write_pool("tally", as_bytes(tally.expected))
         tally.add(3, 7)
     bystander.add(0, 7)
 

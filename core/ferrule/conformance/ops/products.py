@@ -7,7 +7,7 @@ from numpy.random import Generator
 
 from ferrule import ir
 from ferrule.conformance.case import Family
-from ferrule.conformance.draws import normal, whole_blocks
+from ferrule.conformance.draws import layer_weight, normal, whole_blocks
 from ferrule.conformance.sketch import LIMITS, Sketch
 from ferrule.conformance.trial import Trial
 from ferrule.ir import F32, Array, DType, Tensor
@@ -119,7 +119,7 @@ def matmul_add(rng: Generator, dtype: DType, limit: int, shape: tuple[int, int])
 
 def _small(s: Sketch, dtype: DType, rows: int, columns: int) -> Tensor:
     """Its products are near 1, where the gate bends and a residual shows."""
-    return s.weight(dtype, rows, columns, rms=columns**-0.5)
+    return ir.constant(layer_weight(s.rng, dtype, rows, columns))
 
 
 def mixed_norm_matmul(rng: Generator, dtypes: tuple[DType, ...], limit: int) -> Trial:
