@@ -1,9 +1,9 @@
-"""Whole graphs for passes and schedulers to work on: a transformer layer, and random ones."""
+"""A transformer layer for passes and schedulers to work on, and the check of what a graph means."""
 
 import numpy as np
 
 from ferrule import ir
-from tests.ir.weights import normal
+from ferrule.conformance.draws import normal
 
 TOKENS, PAGES = ir.Dim("tokens", 8), ir.Dim("pages", 6)
 
@@ -41,49 +41,6 @@ def layer_steps():
     for start, stop, rows in ((0, 5, []), (5, 13, [7, 2]), (13, 14, [0])):
         at = np.arange(start, stop, dtype=np.int32)
         yield {"x": normal(rng, len(at), 32), "at": at, "rows": np.array(rows, np.int32)}
-
-
-def random_graph(seed):
-    """Values stay bounded, so that rounding does not grow. Some are never used, and some often."""
-    rng = np.random.default_rng(seed)
-    at = ir.input("at", [TOKENS], ir.I32)
-    pools = [ir.state(name, (10, 24)) for name in ("first", "second")]
-    values = [ir.input(name, (TOKENS, 24)) for name in ("x", "y")]
-    gain, w = ir.constant(normal(rng, 24)), ir.constant(normal(rng, 24, 24) / 8)
-
-    def step(index, a, b, fixed, w):
-        wide = ir.concat(a, ir.matmul(b, w), fixed).reshape(TOKENS, 3, 24)
-        total = ir.sin(ir.reduce_sum(wide, axis=1) / 3 + ir.cast(index, dtype=ir.F32))
-        return total.reshape(TOKENS, 24), ir.cos(a)
-
-    def update(a):
-        which = rng.integers(2)
-        old = ir.gather(pools[which], at)
-        pools[which] = ir.scatter(pools[which], at, a)
-        return [old, ir.gather(pools[which], at)]
-
-    moves = [
-        lambda a, b: [ir.sin(a * b)],
-        lambda a, b: [a.reshape(TOKENS, 4, 6).reshape(TOKENS, 24)],
-        lambda a, b: [ir.narrow(ir.concat(a, b, a), start=12, stop=36)],
-        lambda a, b: [ir.cos(a + ir.matmul(b, w))],
-        lambda a, b: [ir.sin(ir.matmul(ir.rms_norm(a, gain, eps=0.5), w)), ir.cos(b)],
-        lambda a, b: [ir.cos(a - ir.reduce_max(b))],
-        lambda a, b: ir.loop(step, ir.constant(rng.integers(4)), a, b, a, w, limit=3),
-        lambda a, b: update(a),
-    ]
-    for _ in range(25):
-        a, b = (values[i] for i in rng.integers(len(values), size=2))
-        values.extend(moves[rng.integers(len(moves))](a, b))
-    chosen = [*rng.integers(len(values), size=4), -1]
-    return ir.Graph({f"out{n}": values[i] for n, i in enumerate(chosen)}, pools)
-
-
-def random_steps(seed):
-    rng = np.random.default_rng(seed)
-    for length in (8, 0, 3, 8):
-        at = rng.permutation(10)[:length].astype(np.int32)
-        yield {"x": normal(rng, length, 24), "y": normal(rng, length, 24), "at": at}
 
 
 def interpreted(graph):

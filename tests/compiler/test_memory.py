@@ -4,8 +4,9 @@ import pytest
 
 from ferrule import ir, runtime
 from ferrule.compiler.memory import ALIGNMENT, plan_memory
+from ferrule.conformance.graphs import random_graph, random_steps
 from ferrule.plugin import Slot
-from tests.compiler.graphs import assert_means, random_graph, random_steps
+from tests.compiler.graphs import assert_means
 
 
 def owner(tensor):

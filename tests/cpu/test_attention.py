@@ -4,14 +4,11 @@ import numpy as np
 import pytest
 
 from ferrule import ir
+from ferrule.conformance.paged_batch import PagedBatch, only
 from ferrule.errors import InputError
 from ferrule.ir.dtypes import WRITABLE
 from tests.cpu.bits import assert_same_bits
-from tests.ir.paged_batch import BATCHES, PER_TOKEN, PagedBatch
-
-
-def only(inputs, rows):
-    return {**inputs, **{name: inputs[name][rows] for name in PER_TOKEN}}
+from tests.ir.paged_batch import BATCHES
 
 
 def assert_reference(compile, batch, inputs, atol=5e-6):

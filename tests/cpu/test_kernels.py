@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from ferrule import ir
+from ferrule.conformance.draws import normal, random_weight
 from ferrule.errors import InputError
 from ferrule.ir.dtypes import WEIGHT_TYPES, WRITABLE
 from ferrule.ir.ops import fused
@@ -16,7 +17,6 @@ from tests.compiler.graphs import assert_means, layer, layer_steps
 from tests.cpu.bits import assert_same_bits
 from tests.ir.cases import CASES, LENGTHS, make_case
 from tests.ir.paged_batch import BATCHES
-from tests.ir.weights import normal, random_weight
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 
 from ferrule import ir
+from ferrule.conformance.draws import normal, random_weight
 from ferrule.ir.dtypes import WEIGHT_TYPES
 from ferrule.ir.ops import fused
 from tests.cpu.bits import assert_same_bits
-from tests.ir.weights import gguf_values, normal, random_weight
+from tests.ir.weights import gguf_values
 
 pytestmark = pytest.mark.parametrize("dtype", WEIGHT_TYPES, ids=str)
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ferrule import ir
+from ferrule.conformance.draws import normal
 from ferrule.ir.ops import fused
-from tests.ir.weights import normal
 
 LIMIT = 9
 LENGTHS = (0, 1, 5, LIMIT)

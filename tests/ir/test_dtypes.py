@@ -2,8 +2,9 @@ import gguf
 import numpy as np
 import pytest
 
+from ferrule.conformance.draws import random_weight
 from ferrule.ir.dtypes import WEIGHT_TYPES
-from tests.ir.weights import gguf_values, random_weight
+from tests.ir.weights import gguf_values
 
 
 @pytest.mark.parametrize("dtype", WEIGHT_TYPES, ids=str)

@@ -7,11 +7,12 @@ import torch
 
 from ferrule import ir
 from ferrule.compiler.decompose import decode_weight, decompose
+from ferrule.conformance.draws import normal, random_weight
 from ferrule.ir.dtypes import WEIGHT_TYPES
 from ferrule.ir.tensor import OPS
 from tests.ir.cases import CASES, LENGTHS, make_case
 from tests.ir.paged_batch import BATCHES
-from tests.ir.weights import gguf_values, normal, random_weight
+from tests.ir.weights import gguf_values
 
 
 def on_primitives(graph):
