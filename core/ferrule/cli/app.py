@@ -5,6 +5,7 @@ import typer
 from ferrule.cli.bench import bench
 from ferrule.cli.conformance import conformance
 from ferrule.cli.devices import devices
+from ferrule.cli.explain import explain
 from ferrule.cli.inspect import inspect
 from ferrule.cli.new_backend import new_backend
 from ferrule.cli.perplexity import perplexity
@@ -19,5 +20,5 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 
-for command in (run, devices, inspect, bench, perplexity, conformance, new_backend):
+for command in (run, devices, inspect, bench, perplexity, explain, conformance, new_backend):
     app.command()(command)
