@@ -3,6 +3,14 @@
 
 ROOT=$(dirname "$(dirname "$(realpath "${BASH_SOURCE[0]}")")")
 VENV=$ROOT/.venv
+CONDA=$VENV/conda
+BUILT_FROM=(
+    "$ROOT"/pyproject.toml
+    "$ROOT"/backends/{,*/}CMakeLists.txt
+    "$ROOT"/backends/cpu/native
+    "$ROOT"/backends/vulkan/ferrule_vulkan/{shaders,glsl.py,build.py}
+    "$ROOT"/core/ferrule/kernelkit/{kernels,kernel.py}
+)
 
 fail() {
     echo "error: $*" >&2
@@ -49,10 +57,31 @@ prepare_environment() {
     "$VENV/bin/pip" --version &>/dev/null || "$python" -m venv --clear "$VENV"
 }
 
-build() {
+# Vulkan on the CPU, twice: Debian's driver, compiler and validation layer stand for an old system,
+# and conda-forge's have cooperative matrices.
+install_software_devices() {
+    local name missing=()
     prepare_environment
+    for name in libvulkan1 mesa-vulkan-drivers glslc vulkan-validationlayers; do
+        dpkg-query --show --showformat='${Status}' "$name" 2>/dev/null | grep -q 'ok installed' ||
+            missing+=("$name")
+    done
+    install_packages "${missing[@]}"
+    if command -v micromamba >/dev/null; then
+        echo "Installing the software devices from conda-forge."
+        rm -rf "$CONDA"
+        micromamba create --yes --quiet --prefix "$CONDA" --override-channels -c conda-forge \
+            'shaderc>=2025' 'mesa-lavapipe>=26.2' vulkan-validation-layers
+    fi
+    rm -f "$VENV/build.stamp" # There may be a newer glslc.
+}
+
+build() {
+    local flags=()
+    prepare_environment
+    [[ -x $CONDA/bin/glslc ]] && flags=("--config-settings=cmake.define.GLSLC=$CONDA/bin/glslc")
     echo "Building Ferrule in $VENV. This takes a few minutes the first time."
-    "$VENV/bin/pip" install --quiet --editable "$ROOT"
+    "$VENV/bin/pip" install --quiet "${flags[@]}" --editable "$ROOT"
 }
 
 # Asking pip for ".[extra]" would compile the native code again.
@@ -84,7 +113,11 @@ set_up() {
     local extra
     {
         flock 9
-        when_changed build "$ROOT"/pyproject.toml "$ROOT"/backends/*/{CMakeLists.txt,native} -- build
+        if [[ " $* " == *" dev "* ]]; then
+            when_changed devices "$ROOT/scripts/setup.sh" $(command -v micromamba) -- \
+                install_software_devices
+        fi
+        when_changed build "${BUILT_FROM[@]}" -- build
         for extra; do
             when_changed "$extra" "$ROOT/pyproject.toml" -- install_extra "$extra"
         done

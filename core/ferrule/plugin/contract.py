@@ -106,9 +106,9 @@ class Executable(Protocol):
         programs share the arena, so a run knows only its inputs there, and writes only to the slots
         of what it computes.
 
-        An index out of range, a negative one too, must touch no memory. It is an `InputError`,
-        from this call or from the next `read`, after which the device stays usable. That run's
-        outputs, and the rows of state that it was to update, may then hold anything.
+        An index out of range, a negative one too, must touch no memory. A device that can tell
+        raises `InputError`, from this call or from the next `read`. Either way it stays usable, and
+        that run's outputs, and the rows of state that it was to update, may hold anything.
         """
 
 

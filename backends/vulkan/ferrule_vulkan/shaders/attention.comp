@@ -1,0 +1,146 @@
+// Flash attention with all of its state in registers. A team takes one token, HEADS query heads of
+// one KV head, and one split of the keys. Its lanes hold eight columns at a time, so a key or a
+// value is one coalesced read that serves every head. Blocks of keys are dealt to the splits by
+// their position, so a token's sums never depend on the rest of its batch.
+#include "paging.glsl"
+#include "pieces.glsl"
+#include "splits.h"
+#include "teams.glsl"
+
+#define BLOCK 16u
+
+const uint KEY_QUADS = 2u * ((KEY_WIDTH + 8u * LANES - 1u) / (8u * LANES));
+const uint VALUE_QUADS = 2u * ((VALUE_WIDTH + 8u * LANES - 1u) / (8u * LANES));
+
+vec4 queries[HEADS][KEY_QUADS];
+vec4 mixed[HEADS][VALUE_QUADS];
+float peaks[HEADS], totals[HEADS];
+
+// The column at which this lane's quad k starts.
+uint column_of(uint k) { return (k / 2u * LANES + thread_id() % LANES) * 8u + k % 2u * 4u; }
+
+// This lane's share of each head's scores for four keys.
+void score(inout vec4 scores[HEADS], uvec4 rows) {
+  bool ragged = KEY_WIDTH % 8u != 0u;
+  [[unroll]] for (uint k = 0u; k < KEY_QUADS; k += 2u) {
+    if (column_of(k) >= KEY_WIDTH) continue;
+    [[unroll]] for (uint j = 0u; j < 4u; ++j) {
+      Group piece = load_piece(keys, rows[j], column_of(k), KEY_WIDTH, ragged);
+      [[unroll]] for (uint i = 0u; i < 2u; ++i) {
+        vec4 quad = piece_quad(piece, keys.format, ragged, quad_at(keys.format, column_of(k + i)));
+        [[unroll]] for (uint h = 0u; h < HEADS; ++h) {
+          scores[h][j] = add_dot(scores[h][j], queries[h][k + i], quad);
+        }
+      }
+    }
+  }
+}
+
+// Turns scores into weights, and fades what came before if the peak has risen.
+void weigh(inout vec4 scores[HEADS], bvec4 seen) {
+  [[unroll]] for (uint h = 0u; h < HEADS; ++h) {
+    vec4 s = scores[h];
+    float peak = max(max(peaks[h], s.x), max(max(s.y, s.z), s.w)), fade = exp(peaks[h] - peak);
+    s = mix(vec4(0.0), exp(s - peak), seen);
+    scores[h] = s;
+    peaks[h] = peak;
+    totals[h] = totals[h] * fade + (s.x + s.y + s.z + s.w);
+    [[unroll]] for (uint k = 0u; k < VALUE_QUADS; ++k)
+      mixed[h][k] *= fade;
+  }
+}
+
+void add_values(vec4 weights[HEADS], uvec4 rows) {
+  bool ragged = VALUE_WIDTH % 8u != 0u;
+  [[unroll]] for (uint k = 0u; k < VALUE_QUADS; k += 2u) {
+    if (column_of(k) >= VALUE_WIDTH) continue;
+    [[unroll]] for (uint j = 0u; j < 4u; ++j) {
+      Group piece = load_piece(values, rows[j], column_of(k), VALUE_WIDTH, ragged);
+      [[unroll]] for (uint i = 0u; i < 2u; ++i) {
+        vec4 quad =
+            piece_quad(piece, values.format, ragged, quad_at(values.format, column_of(k + i)));
+        [[unroll]] for (uint h = 0u; h < HEADS; ++h)
+          mixed[h][k + i] += weights[h][j] * quad;
+      }
+    }
+  }
+}
+
+// Four keys from `first`. One that is not seen may hold anything, so a seen one stands in for it.
+void take_keys(Sight sight, uint kv_head, uint first) {
+  bool live = first < sight.end && first + 3u >= sight.start;
+  uvec4 wanted = first + uvec4(0u, 1u, 2u, 3u), at = wanted, rows = uvec4(0u);
+  vec4 scores[HEADS];
+  [[unroll]] for (uint h = 0u; h < HEADS; ++h)
+    scores[h] = vec4(0.0);
+  if (live) {
+    at = clamp(wanted, sight.start, sight.end - 1u);
+    [[unroll]] for (uint j = 0u; j < 4u; ++j) {
+      rows[j] = j > 0u && PAGE_SIZE % 4u == 0u ? rows.x : page_row(sight.sequence, kv_head, at[j]);
+    }
+    rows += at % PAGE_SIZE;
+    score(scores, rows);
+  }
+  [[unroll]] for (uint h = 0u; h < HEADS; ++h)
+    scores[h] = team_sum(scores[h]);
+  if (live) {
+    weigh(scores, equal(at, wanted));
+    add_values(scores, rows);
+  }
+}
+
+// With one split, y gets the result. With more, join_splits makes it from `parts` and `tallies`.
+void write_out(uint h, uint part, uint splits) {
+  bool used = as_uint(totals[h]) != 0u;
+  if (splits > 1u && thread_id() % LANES == 0u) {
+    store_float(tallies, 2u * part, peaks[h]);
+    store_float(tallies, 2u * part + 1u, totals[h]);
+  }
+  if (splits > 1u && !used) return;
+  float factor = splits == 1u && used ? 1.0 / totals[h] : 1.0;
+  [[unroll]] for (uint k = 0u; k < VALUE_QUADS; ++k) {
+    store_quad(splits == 1u ? y : parts, part, column_of(k) / 4u, VALUE_WIDTH,
+               mixed[h][k] * factor);
+  }
+}
+
+// With `only_lone`, the other tokens get zeros, and are left to the shader for prompts.
+KERNEL attention(In q, In sequences, In positions, In ends, In page_table, Values keys,
+                 Values values, Out y, Out parts, Out tallies, Fault fault, Constant KEY_WIDTH,
+                 Constant VALUE_WIDTH, Constant PAGE_SIZE, Constant HEADS, Constant LANES,
+                 uint kv_heads, uint group, uint room, uint most_splits, uint only_lone,
+                 uint table_width, uint window, float scale, Size tokens, Size sequence_count,
+                 Size pages) {
+  if (tokens == 0u) return;
+  uint splits = split_count(tokens, room, most_splits);
+  uint item = item_id() / LANES, split = item % splits, token = item / splits % tokens;
+  uint bunches = (group + HEADS - 1u) / HEADS, bunch = item / splits / tokens;
+  if (group_id() * (THREADS / LANES) >= splits * tokens * kv_heads * bunches) return;
+  uint kv_head = bunch / bunches, first_head = bunch % bunches * HEADS;
+  uint heads = kv_head < kv_heads ? min(group - first_head, HEADS) : 0u;
+  uint row = (token * kv_heads + kv_head) * group + first_head;
+
+  [[unroll]] for (uint h = 0u; h < HEADS; ++h) {
+    peaks[h] = LOWEST;
+    totals[h] = 0.0;
+    [[unroll]] for (uint k = 0u; k < VALUE_QUADS; ++k)
+      mixed[h][k] = vec4(0.0);
+    [[unroll]] for (uint k = 0u; k < KEY_QUADS; ++k) {
+      queries[h][k] = vec4(0.0);
+      if (h >= heads) continue;
+      queries[h][k] = float_quad(q, row + h, column_of(k) / 4u, KEY_WIDTH, KEY_WIDTH % 4u != 0u);
+      queries[h][k] *= scale;
+    }
+  }
+  Sight sight = heads > 0u && (only_lone == 0u || is_lone(token)) ? sight_of(token) : BLIND;
+  uint block = sight.start / BLOCK, blocks = (sight.end + BLOCK - 1u) / BLOCK;
+  block += (split + splits - block % splits) % splits;
+  uint turns = longest(block < blocks ? (blocks - block + splits - 1u) / splits : 0u);
+  for (uint step = 0u; step < turns * (BLOCK / 4u); ++step) {
+    uint first = (block + step / (BLOCK / 4u) * splits) * BLOCK + step % (BLOCK / 4u) * 4u;
+    take_keys(sight, kv_head, first);
+  }
+  [[unroll]] for (uint h = 0u; h < HEADS; ++h) {
+    if (h < heads) write_out(h, (row + h) * splits + split, splits);
+  }
+}

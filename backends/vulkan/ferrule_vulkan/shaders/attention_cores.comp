@@ -1,0 +1,180 @@
+// Flash attention for prompts, on matrix cores. A row is one query head of one token. Each of four
+// subgroups keeps M rows' queries and sums in registers, and all share each tile of 32 keys.
+#include "cooperative.glsl"
+#include "paging.glsl"
+#include "pieces.glsl"
+
+const uint ROWS = 4u * M;
+const uint LANES = THREADS / ROWS;  // Threads that share a row's softmax: 1, 2 or 4.
+const uint OWN_EIGHTS = 4u / LANES;
+const uint STRIDE = (KEY_WIDTH > VALUE_WIDTH ? KEY_WIDTH : VALUE_WIDTH) / 8u + 1u;
+
+shared uvec4 cached[32u * STRIDE];  // The tile's keys, and then its values.
+shared vec4 scores[ROWS * 9u];
+shared uvec4 weights[ROWS * 5u];
+shared float fades[ROWS];
+shared Sight sights[ROWS];
+
+Left queries[(KEY_WIDTH + K - 1u) / K];
+Sums mixed[(VALUE_WIDTH + N - 1u) / N];
+uint kv_head, first_row;
+
+uint own_row() { return thread_id() / LANES; }
+
+// Where a row of the tile is in q and y.
+uint place_of(uint row) {
+  return ((first_row + row) / group * kv_heads + kv_head) * group + (first_row + row) % group;
+}
+
+void load_queries() {
+  uint place = place_of(min(own_row(), tokens * group - first_row - 1u));
+  [[unroll]] for (uint k = 0u; k < KEY_WIDTH / K; ++k) {
+    for (uint i = thread_id() % LANES; i < K / 8u; i += LANES) {
+      uint at = (place * KEY_WIDTH + k * K) / 4u + 2u * i;
+      weights[own_row() * 5u + i] = as_halves(as_float(load4(q, at)), as_float(load4(q, at + 1u)));
+    }
+    subgroup_sync();
+    coopMatLoad(queries[k], weights, gl_SubgroupID * M * 5u, 5u, BY_ROWS);
+    subgroup_sync();
+  }
+}
+
+// Keys past the end repeat the last, since what is there may be anything.
+void stage(Values pool, uint width, Sight span, uint first) {
+  barrier();
+  for (uint i = thread_id(); i < 4u * width; i += THREADS) {
+    uint key = min(first + i / (width / 8u), span.end - 1u), column = i % (width / 8u) * 8u;
+    uint row = page_row(span.sequence, kv_head, key) + key % PAGE_SIZE;
+    Group piece = load_piece(pool, row, column, width, false);
+    cached[i / (width / 8u) * STRIDE + column / 8u] =
+        piece_halves(piece, pool.format, false, quad_at(pool.format, column));
+  }
+  barrier();
+}
+
+void score() {
+  [[dont_unroll]] for (uint n = 0u; n < 32u; n += N) {
+    Sums sums = Sums(0.0);
+    [[unroll]] for (uint k = 0u; k < KEY_WIDTH / K; ++k) {
+      Right keys_tile;
+      coopMatLoad(keys_tile, cached, n * STRIDE + k * K / 8u, STRIDE, BY_COLUMNS);
+      sums = coopMatMulAdd(queries[k], keys_tile, sums);
+    }
+    coopMatStore(sums, scores, gl_SubgroupID * M * 9u + n / 4u, 9u, BY_ROWS);
+  }
+  subgroup_sync();
+}
+
+// Multiplies each row of the sums by its thread's factor.
+void fade(float factor) {
+  if (thread_id() % LANES == 0u) fades[own_row()] = factor;
+  subgroup_sync();
+  Sums factors;
+  coopMatLoad(factors, fades, gl_SubgroupID * M, 0u, BY_COLUMNS);
+  [[unroll]] for (uint n = 0u; n < VALUE_WIDTH / N; ++n)
+    mixed[n] = mixed[n] * factors;
+  subgroup_sync();
+}
+
+// Turns this thread's scores into weights. `total` is its own share of the row's.
+void weigh(Sight sight, uint first, inout float peak, inout float total) {
+  uint eight = thread_id() % LANES * OWN_EIGHTS;
+  vec4 own[2u * OWN_EIGHTS];
+  float highest = peak;
+  [[unroll]] for (uint i = 0u; i < 2u * OWN_EIGHTS; ++i) {
+    uvec4 at = first + 8u * eight + 4u * i + uvec4(0u, 1u, 2u, 3u);
+    bvec4 seen = lessThan(at - sight.start, uvec4(sight.end - sight.start));
+    own[i] = mix(vec4(LOWEST), scores[own_row() * 9u + 2u * eight + i] * scale, seen);
+    highest = max(max(highest, own[i].x), max(max(own[i].y, own[i].z), own[i].w));
+  }
+  [[unroll]] for (uint reach = 1u; reach < LANES; reach *= 2u) {
+    highest = max(highest, subgroupShuffleXor(highest, reach));
+  }
+  float factor = exp(peak - highest);
+  peak = highest;
+  total *= factor;
+  [[unroll]] for (uint i = 0u; i < 2u * OWN_EIGHTS; ++i) {
+    own[i] = mix(exp(own[i] - peak), vec4(0.0), equal(own[i], vec4(LOWEST)));
+    total += own[i].x + own[i].y + own[i].z + own[i].w;
+  }
+  [[unroll]] for (uint i = 0u; i < OWN_EIGHTS; ++i) {
+    weights[own_row() * 5u + eight + i] = as_halves(own[2u * i], own[2u * i + 1u]);
+  }
+  fade(factor);
+}
+
+void add_values() {
+  [[dont_unroll]] for (uint k = 0u; k < 32u; k += K) {
+    Left left;
+    coopMatLoad(left, weights, gl_SubgroupID * M * 5u + k / 8u, 5u, BY_ROWS);
+    [[unroll]] for (uint n = 0u; n < VALUE_WIDTH / N; ++n) {
+      Right right;
+      coopMatLoad(right, cached, k * STRIDE + n * N / 8u, STRIDE, BY_ROWS);
+      mixed[n] = coopMatMulAdd(left, right, mixed[n]);
+    }
+  }
+}
+
+void write_out(bool mine, float total) {
+  [[unroll]] for (uint reach = 1u; reach < LANES; reach *= 2u) {
+    total += subgroupShuffleXor(total, reach);
+  }
+  [[dont_unroll]] for (uint n = 0u; n < VALUE_WIDTH / N; ++n) {
+    Sums picked = mixed[0];
+    [[unroll]] for (uint j = 1u; j < VALUE_WIDTH / N; ++j) {
+      if (j == n) picked = mixed[j];
+    }
+    coopMatStore(picked, scores, gl_SubgroupID * M * 9u, 9u, BY_ROWS);
+    subgroup_sync();
+    for (uint i = thread_id() % LANES; mine && i < N / 4u; i += LANES) {
+      vec4 quad = scores[own_row() * 9u + i] / total;
+      store_quad(y, place_of(own_row()), n * N / 4u + i, VALUE_WIDTH, quad);
+    }
+    subgroup_sync();
+  }
+}
+
+// Rows `from` to `to`, which between them see every key of `span`.
+void attend(Sight span, uint from, uint to) {
+  bool mine = from <= own_row() && own_row() < to;
+  Sight sight = mine ? sights[own_row()] : BLIND;
+  float peak = LOWEST, total = 0.0;
+  [[unroll]] for (uint n = 0u; n < VALUE_WIDTH / N; ++n)
+    mixed[n] = Sums(0.0);
+  for (uint first = span.start; first < span.end; first += 32u) {
+    stage(keys, KEY_WIDTH, span, first);
+    score();
+    weigh(sight, first, peak, total);
+    stage(values, VALUE_WIDTH, span, first);
+    add_values();
+  }
+  write_out(mine, total);
+}
+
+// Lone tokens, and those that see no key, are left to the other attention shader.
+KERNEL attention_cores(In q, In sequences, In positions, In ends, In page_table, Values keys,
+                       Values values, Out y, Fault fault, Constant KEY_WIDTH, Constant VALUE_WIDTH,
+                       Constant PAGE_SIZE, Constant M, Constant N, Constant K, uint kv_heads,
+                       uint group, uint table_width, uint window, float scale, Size tokens,
+                       Size sequence_count, Size pages) {
+  // The last tokens see the most keys, so they start first.
+  uint tiles = (tokens * group + ROWS - 1u) / ROWS;
+  if (group_id() >= tiles * kv_heads) return;
+  kv_head = group_id() % kv_heads;
+  first_row = (tiles - 1u - group_id() / kv_heads) * ROWS;
+  uint token = (first_row + own_row()) / group;
+  if (thread_id() % LANES == 0u) {
+    sights[own_row()] = token < tokens && !is_lone(token) ? sight_of(token) : BLIND;
+  }
+  load_queries();
+  barrier();
+  for (uint from = 0u, to; from < ROWS; from = to) {
+    Sight span = sights[from];
+    for (to = from + 1u; to < ROWS && span.end != 0u; ++to) {
+      Sight next = sights[to];
+      if (next.sequence != span.sequence || next.start > span.end || next.end <= span.start) break;
+      span = Sight(span.sequence, min(span.start, next.start), max(span.end, next.end));
+    }
+    if (span.end != 0u) attend(span, from, to);
+  }
+}

@@ -1,0 +1,68 @@
+// Many tokens times a matrix, in f32, on any device. A work group of 16 x 16 threads decodes each
+// weight once for a tile of tokens, 32 columns at a time, and a thread keeps its sums in registers.
+#include "endings.glsl"
+#include "pieces.glsl"
+
+const uint OWN_ROWS = TILE_ROWS / 16u;
+const uint OWN_TOKENS = TILE_TOKENS / 16u;
+
+// Eight quads and a spare, which keeps neighbouring rows on different banks.
+shared vec4 weight_tile[TILE_ROWS][9];
+shared vec4 token_tile[TILE_TOKENS][9];
+
+void stage(uint first_row, uint first_token, uint step) {
+  uint quads = piece_quads(w.format), across = 8u / quads;
+  for (uint i = thread_id(); i < TILE_ROWS * across; i += THREADS) {
+    uint row = min(first_row + i / across, rows - 1u), column = step * 32u + i % across * 8u;
+    bool inside = column < width;
+    Group loaded = load_piece(w, row, inside ? column : 0u, width, RAGGED != 0u);
+    [[unroll]] for (uint k = 0u; k < quads; ++k) {
+      vec4 quad = piece_quad(loaded, w.format, RAGGED != 0u, k);
+      weight_tile[i / across][i % across * quads + k] = inside ? quad : vec4(0.0);
+    }
+  }
+  for (uint i = thread_id(); i < TILE_TOKENS * 8u; i += THREADS) {
+    uint token = min(first_token + i / 8u, tokens - 1u);
+    token_tile[i / 8u][i % 8u] = float_quad(x, token, step * 8u + i % 8u, width, RAGGED != 0u);
+  }
+}
+
+KERNEL tiled(In x, In other, Values w, Out y, Constant RAGGED, Constant TILE_ROWS,
+             Constant TILE_TOKENS, uint ending, uint rows, uint width, Size tokens) {
+  uint batches = (tokens + TILE_TOKENS - 1u) / TILE_TOKENS;
+  if (batches == 0u) return;
+  uint first_row = group_id() / batches * TILE_ROWS;
+  uint first_token = group_id() % batches * TILE_TOKENS;
+  if (first_row >= rows) return;
+  uint own_row = thread_id() % 16u, own_token = thread_id() / 16u;
+
+  float sums[OWN_TOKENS][OWN_ROWS];
+  [[unroll]] for (uint t = 0u; t < OWN_TOKENS; ++t) {
+    [[unroll]] for (uint r = 0u; r < OWN_ROWS; ++r)
+      sums[t][r] = 0.0;
+  }
+  for (uint step = 0u; step * 32u < width; ++step) {
+    stage(first_row, first_token, step);
+    barrier();
+    [[dont_unroll]] for (uint k = 0u; k < 8u; ++k) {
+      vec4 quads[OWN_TOKENS];
+      [[unroll]] for (uint t = 0u; t < OWN_TOKENS; ++t) {
+        quads[t] = token_tile[own_token + 16u * t][k];
+      }
+      [[unroll]] for (uint r = 0u; r < OWN_ROWS; ++r) {
+        vec4 weights = weight_tile[own_row + 16u * r][k];
+        [[unroll]] for (uint t = 0u; t < OWN_TOKENS; ++t) {
+          sums[t][r] = add_dot(sums[t][r], weights, quads[t]);
+        }
+      }
+    }
+    barrier();
+  }
+  [[unroll]] for (uint t = 0u; t < OWN_TOKENS; ++t) {
+    [[unroll]] for (uint r = 0u; r < OWN_ROWS; ++r) {
+      uint token = first_token + own_token + 16u * t, row = first_row + own_row + 16u * r;
+      uint at = token * rows + row;
+      if (token < tokens && row < rows) store_float(y, at, finish(ending, sums[t][r], other, at));
+    }
+  }
+}

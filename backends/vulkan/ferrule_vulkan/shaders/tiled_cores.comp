@@ -1,0 +1,110 @@
+// Many tokens times a matrix, on matrix cores. Weights are decoded to halves in shared memory, 32
+// columns at a time, while the next 32 load. Four subgroups each keep a quarter of the tile's sums.
+#include "cooperative.glsl"
+#include "endings.glsl"
+#include "pieces.glsl"
+
+const uint DOWN = TILE_TOKENS / 2u / M;
+const uint ACROSS = TILE_ROWS / 2u / N;
+
+// 32 halves and 8 spare, which keep neighbouring rows on different banks.
+const uint STRIDE = 5u;
+shared uvec4 weight_tile[TILE_ROWS * STRIDE];
+shared uvec4 token_tile[TILE_TOKENS * STRIDE];
+shared float spilled[4u * M * N];
+
+const uint ROW_PIECES = (w_format & 15u) == PLANES ? 1u : 4u;
+const uint OWN_PIECES = (TILE_ROWS * ROW_PIECES + THREADS - 1u) / THREADS;
+const uint OWN_EIGHTS = (TILE_TOKENS * 4u + THREADS - 1u) / THREADS;
+
+Group pieces[OWN_PIECES];
+uvec4 eights[OWN_EIGHTS];
+
+void fetch(uint first_row, uint first_token, uint step, uint steps) {
+  [[unroll]] for (uint n = 0u; n < OWN_PIECES; ++n) {
+    uint i = n * THREADS + thread_id(), column = step * 32u + i % ROW_PIECES * 8u;
+    pieces[n] = Group(uvec4(0u), uvec4(0u), uvec4(0u), 0u);
+    if (i < TILE_ROWS * ROW_PIECES && column < width) {
+      uint row = min(first_row + i / ROW_PIECES, rows - 1u);
+      pieces[n] = load_piece(w, row, column, width, RAGGED != 0u);
+    }
+  }
+  [[unroll]] for (uint n = 0u; n < OWN_EIGHTS; ++n) {
+    uint i = n * THREADS + thread_id(), token = min(first_token + i / 4u, tokens - 1u);
+    eights[n] = load4(halves, (token * steps + step) * 4u + i % 4u);
+  }
+}
+
+void stage() {
+  [[unroll]] for (uint n = 0u; n < OWN_PIECES; ++n) {
+    uint i = n * THREADS + thread_id();
+    if (i >= TILE_ROWS * ROW_PIECES) continue;
+    [[unroll]] for (uint k = 0u; k < 4u / ROW_PIECES; ++k) {
+      weight_tile[i / ROW_PIECES * STRIDE + i % ROW_PIECES + k] =
+          piece_halves(pieces[n], w.format, RAGGED != 0u, 2u * k);
+    }
+  }
+  [[unroll]] for (uint n = 0u; n < OWN_EIGHTS; ++n) {
+    uint i = n * THREADS + thread_id();
+    if (i < TILE_TOKENS * 4u) token_tile[i / 4u * STRIDE + i % 4u] = eights[n];
+  }
+}
+
+// Which thread holds which sum is the driver's secret, so they leave through shared memory.
+void write_out(Sums sums, uint first_token, uint first_row) {
+  uint base = gl_SubgroupID * M * N;
+  coopMatStore(sums, spilled, base, N, BY_ROWS);
+  subgroup_sync();
+  [[dont_unroll]] for (uint i = gl_SubgroupInvocationID; i < M * N; i += gl_SubgroupSize) {
+    uint token = first_token + i / N, row = first_row + i % N, at = token * rows + row;
+    if (token >= tokens || row >= rows) continue;
+    store_float(y, at, finish(ending, spilled[base + i] * load_float(factors, token), other, at));
+  }
+  subgroup_sync();
+}
+
+KERNEL tiled_cores(In halves, In factors, In other, Values w, Out y, Constant RAGGED,
+                   Constant TILE_ROWS, Constant TILE_TOKENS, Constant M, Constant N, Constant K,
+                   uint ending, uint rows, uint width, Size tokens) {
+  uint batches = (tokens + TILE_TOKENS - 1u) / TILE_TOKENS, steps = (width + 31u) / 32u;
+  if (batches == 0u) return;
+  uint first_row = group_id() / batches * TILE_ROWS;
+  uint first_token = group_id() % batches * TILE_TOKENS;
+  if (first_row >= rows) return;
+  uint own_row = gl_SubgroupID % 2u * ACROSS * N, own_token = gl_SubgroupID / 2u * DOWN * M;
+
+  Sums sums[DOWN][ACROSS];
+  [[unroll]] for (uint d = 0u; d < DOWN; ++d) {
+    [[unroll]] for (uint a = 0u; a < ACROSS; ++a)
+      sums[d][a] = Sums(0.0);
+  }
+  for (uint step = 0u; step <= steps; ++step) {
+    if (step > 0u) stage();
+    barrier();
+    if (step < steps) fetch(first_row, first_token, step, steps);
+    if (step == 0u) continue;
+    [[dont_unroll]] for (uint k = 0u; k < 4u; k += K / 8u) {
+      Left left[DOWN];
+      [[unroll]] for (uint d = 0u; d < DOWN; ++d) {
+        coopMatLoad(left[d], token_tile, (own_token + d * M) * STRIDE + k, STRIDE, BY_ROWS);
+      }
+      [[unroll]] for (uint a = 0u; a < ACROSS; ++a) {
+        Right right;
+        coopMatLoad(right, weight_tile, (own_row + a * N) * STRIDE + k, STRIDE, BY_COLUMNS);
+        [[unroll]] for (uint d = 0u; d < DOWN; ++d) {
+          sums[d][a] = coopMatMulAdd(left[d], right, sums[d][a]);
+        }
+      }
+    }
+    barrier();
+  }
+  // The sums are picked by comparison, since indexing them would push them out of registers.
+  [[dont_unroll]] for (uint i = 0u; i < DOWN * ACROSS; ++i) {
+    Sums picked = sums[0][0];
+    [[unroll]] for (uint j = 1u; j < DOWN * ACROSS; ++j) {
+      if (j == i) picked = sums[j / ACROSS][j % ACROSS];
+    }
+    write_out(picked, first_token + own_token + i / ACROSS * M,
+              first_row + own_row + i % ACROSS * N);
+  }
+}

@@ -1,0 +1,65 @@
+"""A whole `Device`, from a driver and the rules that launch a backend's own kernels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+from ferrule.ir import Node, Weight
+from ferrule.kernelkit.driver import Driver
+from ferrule.kernelkit.heap import ALIGNMENT, Heap
+from ferrule.kernelkit.launch import Size, View
+from ferrule.kernelkit.launcher import Launcher
+from ferrule.kernelkit.layouts import has_layout
+from ferrule.kernelkit.long_tail import LONG_TAIL
+from ferrule.kernelkit.lowering import Lowering, Rule
+from ferrule.plugin import Buffer, DeviceOptions, Program
+
+_STRUCTURAL = {"reshape": ("shape",), "scan": ("body", "limit")}
+_MOST_VALUES = 2**32 - 2**24
+"""Kernels count in 32 bits, and a launch is rounded up to whole work groups."""
+
+
+class KernelDevice:
+    def __init__(self, driver: Driver, tuned: Mapping[str, Rule], options: DeviceOptions) -> None:
+        self._driver = driver
+        self._rules = {**LONG_TAIL, **tuned}
+        self._honoured = _STRUCTURAL | {name: x.attributes for name, x in self._rules.items()}
+        self._heap = Heap(driver.allocate, options.threads)
+        self._scratch: tuple[int, Buffer] | None = None
+
+    def declines(self, node: Node) -> str | None:
+        honoured = self._honoured.get(node.op.name)
+        if honoured is None:
+            return "there is no kernel for it"
+        for name in node.attrs:
+            if name not in honoured:
+                return f"its attribute {name} is not implemented"
+        for tensor in (*node.inputs, *node.outputs):
+            if not has_layout(tensor.dtype):
+                return f"the type {tensor.dtype} is not implemented"
+            if not tensor.type.dim and math.prod(tensor.type.bounds) > _MOST_VALUES:
+                return f"{tensor.type} has more than {_MOST_VALUES:,} values"
+        return None
+
+    def allocate(self, nbytes: int) -> Buffer:
+        return self._driver.allocate(nbytes)
+
+    def upload(self, weight: Weight, matrix: bool) -> View:
+        """One layout serves every op, so `matrix` changes nothing."""
+        return self._heap.upload(weight)
+
+    def compile(self, program: Program) -> Launcher:
+        graph = program.graph
+        lowering = Lowering(program, self._rules, self._heap, self._driver.threads)
+        steps = lowering.lower(graph)
+        results = [(lowering.view(y), Size.of(*y.shape) * 4) for y in graph.outputs.values()]
+        needed = max(lowering.scratch_bytes, ALIGNMENT)
+        if self._scratch is None or self._scratch[0] < needed:
+            self._scratch = needed, self._driver.allocate(needed)
+        return Launcher(self._driver, steps, graph.dims, results, self._scratch[1])
+
+    def close(self) -> None:
+        self._heap.clear()
+        self._scratch = None
+        self._driver.close()

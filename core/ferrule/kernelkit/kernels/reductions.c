@@ -1,0 +1,101 @@
+// Kernels in which a team of threads, or a whole work group, shares each result.
+#include "arithmetic.h"
+#include "splits.h"
+
+// From [outer, terms, inner] to [outer, 1, inner].
+KERNEL reduce(In x, Out y, Shared board, uint op, uint team, uint inner, Size terms, Size count) {
+  uint at = group_id() * (THREADS / team) + thread_id() / team, member = thread_id() % team;
+  uint total = op == MAXIMUM ? MINUS_INFINITY : op == MAXIMUM + INTEGERS ? LOWEST_INT : 0u;
+  uint first = at / inner * terms * inner + at % inner;
+  for (uint i = member; at < count && i < terms; i += team) {
+    total = combine(op, total, load(x, first + i * inner));
+  }
+  total = reduce_team(board, op, team, total);
+  if (at < count && member == 0u) store(y, at, total);
+}
+
+// Right for any shape and type, and slow: it decodes a weight for each use. `batch` rows of x share
+// each matrix of w, or all of them do if it is 0.
+KERNEL product(In x, Values w, Out y, Shared board, uint team, uint width, uint batch, Size rows,
+               Size count) {
+  uint at = group_id() * (THREADS / team) + thread_id() / team, member = thread_id() % team;
+  float total = 0.0f;
+  if (at < count) {
+    uint token = at / rows, row = at % rows + (batch == 0u ? 0u : token / batch * rows);
+    for (uint i = member; i < width; i += team) {
+      total += load_float(x, token * width + i) * as_float(load_value(w, row * width + i));
+    }
+  }
+  total = sum_team(board, team, total);
+  if (at < count && member == 0u) store_float(y, at, total);
+}
+
+KERNEL rms_norm(In x, In gain, Out y, Shared board, float eps, Size width, Size rows) {
+  if (group_id() >= rows) return;
+  uint first = group_id() * width;
+  float squares = 0.0f;
+  for (uint i = thread_id(); i < width; i += THREADS) {
+    float value = load_float(x, first + i);
+    squares += value * value;
+  }
+  float factor = 1.0f / sqrt(sum_team(board, THREADS, squares) / to_float(width) + eps);
+  for (uint i = thread_id(); i < width; i += THREADS) {
+    store_float(y, first + i, load_float(x, first + i) * factor * load_float(gain, i));
+  }
+}
+
+// An integer in the order of the floats, with NaN lowest and both zeros equal.
+FUNCTION int standing(uint bits) {
+  if (is_nan(bits)) return to_int(LOWEST_INT);
+  return to_int(bits >= LOWEST_INT ? LOWEST_INT - bits : bits);
+}
+
+// Round n finds the best value that comes after round n - 1's, so nothing is marked or sorted.
+KERNEL top_k(In x, Out y, Shared board, uint width, uint k, Size rows) {
+  if (group_id() >= rows) return;
+  int bar = 0x7fffffff;
+  uint taken = 0u;
+  for (uint n = 0u; n < k; ++n) {
+    int best = to_int(LOWEST_INT);
+    uint place = width;
+    for (uint i = thread_id(); i < width; i += THREADS) {
+      int value = standing(load(x, group_id() * width + i));
+      bool left = value < bar || (value == bar && i > taken);
+      if (left && (value > best || place == width)) {
+        best = value;
+        place = i;
+      }
+    }
+    bar = to_int(reduce_team(board, MAXIMUM + INTEGERS, THREADS, to_uint(best)));
+    taken =
+        width - reduce_team(board, MAXIMUM + INTEGERS, THREADS, best == bar ? width - place : 0u);
+    if (thread_id() == 0u) store(y, group_id() * k + n, taken);
+  }
+}
+
+// Joins the parts of an attention that was split by keys: at most one part for each thread. A part
+// has `width` unnormalized values, and in `tallies` its largest score and its sum of weights. One
+// that saw no key has a sum of 0, and its values are never read. With one split there is no work.
+KERNEL join_splits(In parts, In tallies, Out y, Shared board, uint room, uint most_splits,
+                   uint heads, uint width, Size tokens) {
+  uint splits = split_count(tokens, room, most_splits);
+  if (group_id() >= tokens * heads || splits == 1u) return;
+  uint split = thread_id(), first = group_id() * splits;
+  float total = split < splits ? load_float(tallies, 2u * (first + split) + 1u) : 0.0f;
+  bool used = as_uint(total) != 0u;
+  uint own = used ? load(tallies, 2u * (first + split)) : MINUS_INFINITY;
+  float peak = as_float(reduce_team(board, MAXIMUM, THREADS, own));
+  float weight = used ? exp(as_float(own) - peak) : 0.0f;
+  uint end = reduce_team(board, MAXIMUM + INTEGERS, THREADS, used ? split + 1u : 0u);
+  total = sum_team(board, THREADS, total * weight);
+  post(board, split, used ? as_uint(weight / total) : 0u);
+  sync();
+  for (uint column = thread_id(); column < width; column += THREADS) {
+    float mixed = 0.0f;
+    for (uint i = 0u; i < end; ++i) {
+      uint share = peek(board, i);
+      if (share != 0u) mixed += as_float(share) * load_float(parts, (first + i) * width + column);
+    }
+    store_float(y, group_id() * width + column, mixed);
+  }
+}

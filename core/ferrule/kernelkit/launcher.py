@@ -1,0 +1,100 @@
+"""Replays a lowered program: recorded once, and again only when a buffer is replaced."""
+
+from __future__ import annotations
+
+import itertools
+import time
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ferrule.ir import Dim
+from ferrule.kernelkit.driver import Driver, Recording, Segment
+from ferrule.kernelkit.launch import Launch, Size, View, into_waves
+from ferrule.kernelkit.lowering import Loop
+from ferrule.plugin import Buffer, KernelTime
+
+
+@dataclass(frozen=True)
+class _Repeat:
+    loop: Loop
+    parts: Sequence[Segment | _Repeat]
+
+
+class Launcher:
+    """The host counts a loop's steps, which costs it one small read; kernels do all the rest."""
+
+    def __init__(
+        self,
+        driver: Driver,
+        steps: Sequence[Launch | Loop],
+        dims: Sequence[Dim],
+        results: Sequence[tuple[View, Size]],
+        scratch: Buffer,
+    ) -> None:
+        self._driver = driver
+        self._parts = _parts(steps, dims, results)
+        self._scratch = scratch
+        self._bound: list[weakref.ref[Buffer]] = []
+        self._recordings: dict[Segment, Recording] = {}
+
+    def run(self, buffers: Sequence[Buffer], extents: Sequence[int]) -> None:
+        for _, recording in self._recorded(buffers):
+            recording.replay(extents)
+
+    def profile(self, buffers: Sequence[Buffer], extents: Sequence[int]) -> list[KernelTime]:
+        times, origin = [], None
+        for segment, recording in self._recorded(buffers):
+            now = time.perf_counter()
+            origin = origin or now
+            launches = itertools.chain.from_iterable(segment.waves)
+            for launch, (start, seconds) in zip(launches, recording.time(extents), strict=True):
+                start += now - origin
+                times.append(KernelTime(launch.kernel.name, launch.node, start, seconds))
+        return times
+
+    def _recorded(self, buffers: Sequence[Buffer]) -> Iterator[tuple[Segment, Recording]]:
+        # Held weakly, or an idle plan would keep the cache that another plan has outgrown.
+        bound = list(map(weakref.ref, buffers))
+        if bound != self._bound:
+            self._recordings.clear()
+            self._bound = bound
+        for segment in _unrolled(self._parts, buffers):
+            if segment not in self._recordings:
+                self._recordings[segment] = self._driver.record(segment, (*buffers, self._scratch))
+            yield segment, self._recordings[segment]
+
+
+def _parts(
+    steps: Sequence[Launch | Loop], dims: Sequence[Dim], results: Sequence[tuple[View, Size]]
+) -> list[Segment | _Repeat]:
+    parts: list[Segment | _Repeat] = []
+    launches: list[Launch] = []
+    for step in steps:
+        if isinstance(step, Launch):
+            launches.append(step)
+            continue
+        if launches:
+            parts.append(Segment(into_waves(launches), dims, ()))
+        parts.append(_Repeat(step, _parts(step.body, dims, ())))
+        launches = []
+    if launches:
+        parts.append(Segment(into_waves(launches), dims, results))
+    return parts
+
+
+def _unrolled(parts: Sequence[Segment | _Repeat], buffers: Sequence[Buffer]) -> Iterator[Segment]:
+    def holder(view: View) -> Buffer:
+        return buffers[view.buffer] if isinstance(view.buffer, int) else view.buffer
+
+    for part in parts:
+        if isinstance(part, Segment):
+            yield part
+            continue
+        loop, count = part.loop, np.zeros(1, np.int32)
+        holder(loop.count).read(loop.count.offset, count.view(np.uint8))
+        for step in range(min(int(count[0]), loop.limit)):
+            holder(loop.index).write(loop.index.offset, np.array([step], np.int32).view(np.uint8))
+            yield from _unrolled(part.parts, buffers)

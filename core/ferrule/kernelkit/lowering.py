@@ -1,0 +1,144 @@
+"""Turns a program into launches, by one rule for each op."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ferrule.ir import Body, Graph, Node, Tensor, Weight
+from ferrule.kernelkit.heap import Heap, aligned
+from ferrule.kernelkit.kernel import Kernel, portable_kernels
+from ferrule.kernelkit.launch import Launch, Size, Values, View
+from ferrule.kernelkit.layouts import GROUP, format_of
+from ferrule.plugin import Program
+
+Argument = Tensor | View | Values | Size | int | float
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Adds a node's launches. `attributes` are those that it honours; any other is declined."""
+
+    lower: Callable[[Lowering, Node], None]
+    attributes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Loop:
+    count: View
+    index: View
+    limit: int
+    body: Sequence[Launch | Loop]
+
+
+class Lowering:
+    """What a rule works with. A tensor may stand for any `In`, `Out` or `Values` argument."""
+
+    def __init__(
+        self, program: Program, rules: Mapping[str, Rule], heap: Heap, threads: int
+    ) -> None:
+        self.threads = threads
+        """In a work group of a portable kernel: a power of two."""
+        self.scratch_bytes = 0
+        self._program = program
+        self._rules = rules
+        self._heap = heap
+        self._operands: dict[Tensor, Tensor] = {}
+        self._tables: dict[bytes, View] = {}
+        self._steps: list[Launch | Loop] = []
+        self._scratch_used = 0
+        self._node: Node
+
+    def launch(
+        self, kernel: Kernel | str, groups: Size, /, threads: int = 0, **arguments: Argument
+    ) -> None:
+        """Adds a launch of a kernel, or of the portable one with that name."""
+        kernel = portable_kernels()[kernel] if isinstance(kernel, str) else kernel
+        fields: list[View | int | float | None] = []
+        for parameter in kernel.parameters:
+            if parameter.kind in ("Fault", "Shared"):
+                fields.append(None)
+            else:
+                fields += self._fields(parameter.kind, arguments.pop(parameter.name))
+        if arguments:
+            raise TypeError(f"Kernel {kernel.name} has no parameter {', '.join(arguments)}.")
+        launch = Launch(kernel, self._node, groups, threads or self.threads, tuple(fields))
+        self._steps.append(launch)
+
+    def each(self, kernel: Kernel | str, count: Size, /, **arguments: Argument) -> None:
+        """A launch with a thread for each of `count` items, which is also passed as `count`."""
+        self.launch(kernel, count.tiles(self.threads), 0, count=count, **arguments)
+
+    def scratch(self, nbytes: int) -> View:
+        """Bytes that last until the node is done. They follow the buffers of a run."""
+        view = View(1 + len(self._program.graph.states), self._scratch_used, nbytes)
+        self._scratch_used += aligned(nbytes)
+        self.scratch_bytes = max(self.scratch_bytes, self._scratch_used)
+        return view
+
+    def table(self, numbers: Sequence[Sequence[int]]) -> View:
+        """Unsigned integers that are too many to pass as arguments."""
+        data = np.array(numbers, np.uint32).tobytes()
+        if data not in self._tables:
+            self._tables[data] = self._heap.put(np.frombuffer(data, np.uint8))
+        return self._tables[data]
+
+    def lower(self, graph: Graph) -> list[Launch | Loop]:
+        outer, self._steps = self._steps, []
+        for node in graph.nodes:
+            self._node, self._scratch_used = node, 0
+            if node.op.name == "scan":
+                self._loop(node, node.attrs["body"])
+            elif node.op.name != "reshape":
+                self._rules[node.op.name].lower(self, node)
+            elif node.inputs[0] not in self._program.slots:
+                self._copy(node.inputs[0], node.outputs[0])
+        steps, self._steps = self._steps, outer
+        return steps
+
+    def view(self, tensor: Tensor) -> View:
+        if isinstance(tensor.origin, Weight):
+            uploaded: View = self._program.weights[tensor]
+            return uploaded
+        slot = self._program.slots.get(tensor)
+        if slot is None:
+            return self.view(self._operands[tensor])
+        return View(slot.buffer, slot.offset, tensor.type.nbytes)
+
+    def _fields(self, kind: str, argument: Argument) -> list[View | int | float]:
+        if isinstance(argument, Tensor):
+            view = self.view(argument)
+            if kind != "Values":
+                return [view]
+            state = isinstance(view.buffer, int)
+            groups = 0 if state else math.prod(argument.type.bounds) // GROUP
+            argument = Values(view, format_of(argument.dtype, state=state), groups)
+        if isinstance(argument, Values):
+            return [argument.view, argument.format, argument.groups]
+        if isinstance(argument, Size):
+            assert kind == "Size" and argument.per == 1
+            dim = 1 + self._program.graph.dims.index(argument.dim) if argument.dim else 0
+            return [dim, argument.scale]
+        if isinstance(argument, View):
+            return [argument]
+        return [float(argument) if kind == "float" else int(argument)]
+
+    def _loop(self, node: Node, body: Body) -> None:
+        """Carried values live in the loop's outputs."""
+        (count, *operands), (index, *parameters) = node.inputs, body.parameters
+        self._operands.update(zip(parameters, operands, strict=True))
+        for first, carried in zip(operands, node.outputs, strict=False):
+            self._copy(first, carried)
+        outer, self._steps = self._steps, self.lower(body.graph)
+        self._node = node
+        for result, carried in zip(body.results, node.outputs, strict=True):
+            self._copy(result, carried)
+        loop = Loop(self.view(count), self.view(index), node.attrs["limit"], self._steps)
+        self._steps = [*outer, loop]
+
+    def _copy(self, x: Tensor, y: Tensor) -> None:
+        whole = {"run": 1, "x_stride": 1, "x_start": 0, "y_stride": 1, "y_start": 0}
+        self.each("copy", Size.of(*y.shape), x=x, y=y, **whole)
