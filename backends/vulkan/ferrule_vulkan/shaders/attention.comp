@@ -19,18 +19,38 @@ float peaks[HEADS], totals[HEADS];
 // The column at which this lane's quad k starts.
 uint column_of(uint k) { return (k / 2u * LANES + thread_id() % LANES) * 8u + k % 2u * 4u; }
 
+// Both are loaded before either is used. Columns past the end repeat the first.
+Group key_pieces[KEY_QUADS / 2u][4], value_pieces[VALUE_QUADS / 2u][4];
+
+Group own_piece(Values pool, uint width, uint row, uint k) {
+  return load_piece(pool, row, column_of(k) < width ? column_of(k) : 0u, width, width % 8u != 0u);
+}
+
+vec4 own_quad(Group piece, uint format, uint width, uint k) {
+  return piece_quad(piece, format, width % 8u != 0u,
+                    is_planar(format) ? quad_at(format, column_of(k)) : k % 2u);
+}
+
+void fetch(uvec4 rows) {
+  [[unroll]] for (uint j = 0u; j < 4u; ++j) {
+    [[unroll]] for (uint k = 0u; k < KEY_QUADS; k += 2u) {
+      key_pieces[k / 2u][j] = own_piece(keys, KEY_WIDTH, rows[j], k);
+    }
+  }
+  [[unroll]] for (uint j = 0u; j < 4u; ++j) {
+    [[unroll]] for (uint k = 0u; k < VALUE_QUADS; k += 2u) {
+      value_pieces[k / 2u][j] = own_piece(values, VALUE_WIDTH, rows[j], k);
+    }
+  }
+}
+
 // This lane's share of each head's scores for four keys.
-void score(inout vec4 scores[HEADS], uvec4 rows) {
-  bool ragged = KEY_WIDTH % 8u != 0u;
-  [[unroll]] for (uint k = 0u; k < KEY_QUADS; k += 2u) {
-    if (column_of(k) >= KEY_WIDTH) continue;
-    [[unroll]] for (uint j = 0u; j < 4u; ++j) {
-      Group piece = load_piece(keys, rows[j], column_of(k), KEY_WIDTH, ragged);
-      [[unroll]] for (uint i = 0u; i < 2u; ++i) {
-        vec4 quad = piece_quad(piece, keys.format, ragged, quad_at(keys.format, column_of(k + i)));
-        [[unroll]] for (uint h = 0u; h < HEADS; ++h) {
-          scores[h][j] = add_dot(scores[h][j], queries[h][k + i], quad);
-        }
+void score(inout vec4 scores[HEADS]) {
+  [[unroll]] for (uint j = 0u; j < 4u; ++j) {
+    [[unroll]] for (uint k = 0u; k < KEY_QUADS; ++k) {
+      vec4 quad = own_quad(key_pieces[k / 2u][j], keys.format, KEY_WIDTH, k);
+      [[unroll]] for (uint h = 0u; h < HEADS; ++h) {
+        scores[h][j] = add_dot(scores[h][j], queries[h][k], quad);
       }
     }
   }
@@ -50,18 +70,12 @@ void weigh(inout vec4 scores[HEADS], bvec4 seen) {
   }
 }
 
-void add_values(vec4 weights[HEADS], uvec4 rows) {
-  bool ragged = VALUE_WIDTH % 8u != 0u;
-  [[unroll]] for (uint k = 0u; k < VALUE_QUADS; k += 2u) {
-    if (column_of(k) >= VALUE_WIDTH) continue;
-    [[unroll]] for (uint j = 0u; j < 4u; ++j) {
-      Group piece = load_piece(values, rows[j], column_of(k), VALUE_WIDTH, ragged);
-      [[unroll]] for (uint i = 0u; i < 2u; ++i) {
-        vec4 quad =
-            piece_quad(piece, values.format, ragged, quad_at(values.format, column_of(k + i)));
-        [[unroll]] for (uint h = 0u; h < HEADS; ++h)
-          mixed[h][k + i] += weights[h][j] * quad;
-      }
+void add_values(vec4 weights[HEADS]) {
+  [[unroll]] for (uint j = 0u; j < 4u; ++j) {
+    [[unroll]] for (uint k = 0u; k < VALUE_QUADS; ++k) {
+      vec4 quad = own_quad(value_pieces[k / 2u][j], values.format, VALUE_WIDTH, k);
+      [[unroll]] for (uint h = 0u; h < HEADS; ++h)
+        mixed[h][k] += weights[h][j] * quad;
     }
   }
 }
@@ -78,14 +92,14 @@ void take_keys(Sight sight, uint kv_head, uint first) {
     [[unroll]] for (uint j = 0u; j < 4u; ++j) {
       rows[j] = j > 0u && PAGE_SIZE % 4u == 0u ? rows.x : page_row(sight.sequence, kv_head, at[j]);
     }
-    rows += at % PAGE_SIZE;
-    score(scores, rows);
+    fetch(rows + at % PAGE_SIZE);
+    score(scores);
   }
   [[unroll]] for (uint h = 0u; h < HEADS; ++h)
     scores[h] = team_sum(scores[h]);
   if (live) {
     weigh(scores, equal(at, wanted));
-    add_values(scores, rows);
+    add_values(scores);
   }
 }
 
@@ -126,10 +140,9 @@ KERNEL attention(In q, In sequences, In positions, In ends, In page_table, Value
     [[unroll]] for (uint k = 0u; k < VALUE_QUADS; ++k)
       mixed[h][k] = vec4(0.0);
     [[unroll]] for (uint k = 0u; k < KEY_QUADS; ++k) {
-      queries[h][k] = vec4(0.0);
-      if (h >= heads) continue;
-      queries[h][k] = float_quad(q, row + h, column_of(k) / 4u, KEY_WIDTH, KEY_WIDTH % 4u != 0u);
-      queries[h][k] *= scale;
+      uint own = h < heads ? row + h : 0u;
+      queries[h][k] =
+          float_quad(q, own, column_of(k) / 4u, KEY_WIDTH, KEY_WIDTH % 4u != 0u) * scale;
     }
   }
   Sight sight = heads > 0u && (only_lone == 0u || is_lone(token)) ? sight_of(token) : BLIND;

@@ -17,11 +17,12 @@ vec4 squares;  // This thread's share, for each token.
 
 void stage(uint first_quad) {
   barrier();
-  for (uint k = thread_id(); k < CHUNK; k += THREADS) {
+  [[unroll]] for (uint n = 0u; n < CHUNK / THREADS; ++n) {
+    uint k = n * THREADS + thread_id();
     vec4 gain = NORMED != 0u ? float_quad(other, 0u, first_quad + k, width, RAGGED != 0u) : vec4(1);
     [[unroll]] for (uint t = 0u; t < TOKENS; ++t) {
-      if (t >= live_tokens) continue;
-      vec4 quad = float_quad(x, first_token + t, first_quad + k, width, RAGGED != 0u);
+      vec4 quad = float_quad(x, first_token + min(t, live_tokens - 1u), first_quad + k, width,
+                             RAGGED != 0u);
       squares[t] += dot(quad, quad);
       staged[t][k + k / 8u] = quad * gain;
     }
@@ -79,6 +80,7 @@ void multiply(out vec4 sums[TOKENS], Values w, uint rows, uint row) {
   [[unroll]] for (uint t = 0u; t < TOKENS; ++t)
     sums[t] = vec4(0.0);
   squares = vec4(0.0);
+  prepare_levels(w.format);
   Group next[4];
   load_step(next, w, rows, row, min(lane, count - 1u));
   for (uint first = 0u; first < count; first += LANES) {

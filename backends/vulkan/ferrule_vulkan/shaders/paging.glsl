@@ -29,7 +29,8 @@ Sight sight_of(uint token) {
     report(fault, (sight.end - 1u) / PAGE_SIZE, table_width);
     return BLIND;
   }
-  return sight;
+  if (pages == 0u) report(fault, 0u, 0u);
+  return pages == 0u ? BLIND : sight;
 }
 
 // The pool row at which a key's page starts, for one KV head.

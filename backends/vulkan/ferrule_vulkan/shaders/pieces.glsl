@@ -31,9 +31,23 @@ Group load_piece(Values v, uint row, uint column, uint width, bool ragged) {
 
 vec4 bytes_of(uint word) { return vec4(uvec4(word, word >> 8u, word >> 16u, word >> 24u) & 255u); }
 
+shared float levels[16];
+
+// The whole work group must call this before it decodes a format that may have a codebook.
+void prepare_levels(uint format) {
+  if (!has_codebook(format)) return;
+  if (thread_id() < 16u) levels[thread_id()] = float(level(thread_id())) - zero_of(format);
+  barrier();
+}
+
 // Values 4k to 4k + 3 of a piece; of a planar one, their codes less the zero.
 vec4 raw_quad(Group piece, uint format, bool ragged, uint k) {
-  if (is_planar(format)) return bytes_of(group_codes(piece, format, k)) - zero_of(format);
+  if (is_planar(format)) {
+    uint codes = stored_codes(piece, format, k);
+    if (!has_codebook(format)) return bytes_of(codes) - zero_of(format);
+    return vec4(levels[codes & 15u], levels[codes >> 8u & 15u], levels[codes >> 16u & 15u],
+                levels[codes >> 24u]);
+  }
   if (ragged || format == WORDS) return as_float(k == 0u ? piece.low : piece.high);
   if (format == STORED_Q8_0) {
     return (bytes_of(piece.low[k % 2u] ^ 0x80808080u) - 128.0) * from_half(piece.scales.x);
@@ -54,7 +68,10 @@ uint quad_at(uint format, uint column) { return column / 4u % piece_quads(format
 
 // Values 4k to 4k + 3 of a row of f32, with zeros past its end.
 vec4 float_quad(In x, uint row, uint k, uint width, bool ragged) {
-  if (!ragged) return 4u * k < width ? as_float(load4(x, row * (width / 4u) + k)) : vec4(0.0);
+  if (!ragged) {  // A load under a branch would be waited for before the next could start.
+    vec4 loaded = as_float(load4(x, row * (width / 4u) + min(k, width / 4u - 1u)));
+    return mix(vec4(0.0), loaded, bvec4(4u * k < width));
+  }
   vec4 quad = vec4(0.0);
   [[unroll]] for (uint i = 0u; i < 4u; ++i) {
     if (4u * k + i < width) quad[i] = load_float(x, row * width + 4u * k + i);

@@ -4,8 +4,8 @@
 #if SUBGROUPS
 
 vec4 team_sum(vec4 part) {
-  [[unroll]] for (uint reach = LANES / 2u; reach > 0u; reach /= 2u) {
-    part += subgroupShuffleXor(part, reach);
+  [[unroll]] for (uint bit = 0u; bit < 7u; ++bit) {
+    if (1u << bit < LANES) part += subgroupShuffleXor(part, 1u << bit);
   }
   return part;
 }
@@ -22,7 +22,7 @@ vec4 team_sum(vec4 part) {
   team_parts[thread_id()] = part;
   barrier();
   vec4 total = vec4(0.0);
-  [[unroll]] for (uint lane = 0u; lane < LANES; ++lane) {
+  [[dont_unroll]] for (uint lane = 0u; lane < LANES; ++lane) {
     total += team_parts[thread_id() / LANES * LANES + lane];
   }
   barrier();

@@ -1,7 +1,7 @@
 // Many tokens times a matrix, in f32, on any device. A work group of 16 x 16 threads decodes each
 // weight once for a tile of tokens, 32 columns at a time, and a thread keeps its sums in registers.
 #include "endings.glsl"
-#include "pieces.glsl"
+#include "tile_rows.glsl"
 
 const uint OWN_ROWS = TILE_ROWS / 16u;
 const uint OWN_TOKENS = TILE_TOKENS / 16u;
@@ -10,20 +10,29 @@ const uint OWN_TOKENS = TILE_TOKENS / 16u;
 shared vec4 weight_tile[TILE_ROWS][9];
 shared vec4 token_tile[TILE_TOKENS][9];
 
-void stage(uint first_row, uint first_token, uint step) {
-  uint quads = piece_quads(w.format), across = 8u / quads;
-  for (uint i = thread_id(); i < TILE_ROWS * across; i += THREADS) {
-    uint row = min(first_row + i / across, rows - 1u), column = step * 32u + i % across * 8u;
-    bool inside = column < width;
-    Group loaded = load_piece(w, row, inside ? column : 0u, width, RAGGED != 0u);
-    [[unroll]] for (uint k = 0u; k < quads; ++k) {
-      vec4 quad = piece_quad(loaded, w.format, RAGGED != 0u, k);
-      weight_tile[i / across][i % across * quads + k] = inside ? quad : vec4(0.0);
+const uint OWN_QUADS = TILE_TOKENS * 8u / THREADS;
+vec4 fetched[OWN_QUADS];
+
+void fetch_tokens(uint first_token, uint step) {
+  [[unroll]] for (uint n = 0u; n < OWN_QUADS; ++n) {
+    uint i = n * THREADS + thread_id(), token = min(first_token + i / 8u, tokens - 1u);
+    fetched[n] = float_quad(x, token, step * 8u + i % 8u, width, RAGGED != 0u);
+  }
+}
+
+void stage(uint step) {
+  [[unroll]] for (uint n = 0u; n < OWN_PIECES; ++n) {
+    uint i = n * THREADS + thread_id();
+    if (i >= TILE_PIECES) continue;
+    [[unroll]] for (uint k = 0u; k < 8u / ROW_PIECES; ++k) {
+      vec4 quad = piece_quad(pieces[n], w.format, RAGGED != 0u, k);
+      weight_tile[i / ROW_PIECES][i % ROW_PIECES * 2u + k] =
+          ROW_PIECES > 1u && is_padding(i, step) ? vec4(0.0) : quad;
     }
   }
-  for (uint i = thread_id(); i < TILE_TOKENS * 8u; i += THREADS) {
-    uint token = min(first_token + i / 8u, tokens - 1u);
-    token_tile[i / 8u][i % 8u] = float_quad(x, token, step * 8u + i % 8u, width, RAGGED != 0u);
+  [[unroll]] for (uint n = 0u; n < OWN_QUADS; ++n) {
+    uint i = n * THREADS + thread_id();
+    token_tile[i / 8u][i % 8u] = fetched[n];
   }
 }
 
@@ -41,9 +50,13 @@ KERNEL tiled(In x, In other, Values w, Out y, Constant RAGGED, Constant TILE_ROW
     [[unroll]] for (uint r = 0u; r < OWN_ROWS; ++r)
       sums[t][r] = 0.0;
   }
-  for (uint step = 0u; step * 32u < width; ++step) {
-    stage(first_row, first_token, step);
+  prepare_levels(w.format);
+  for (uint step = 0u, steps = (width + 31u) / 32u; step <= steps; ++step) {
+    if (step > 0u) stage(step - 1u);
     barrier();
+    fetch_weights(first_row, min(step, steps - 1u));
+    fetch_tokens(first_token, min(step, steps - 1u));
+    if (step == 0u) continue;
     [[dont_unroll]] for (uint k = 0u; k < 8u; ++k) {
       vec4 quads[OWN_TOKENS];
       [[unroll]] for (uint t = 0u; t < OWN_TOKENS; ++t) {

@@ -2,7 +2,7 @@
 // columns at a time, while the next 32 load. Four subgroups each keep a quarter of the tile's sums.
 #include "cooperative.glsl"
 #include "endings.glsl"
-#include "pieces.glsl"
+#include "tile_rows.glsl"
 
 const uint DOWN = TILE_TOKENS / 2u / M;
 const uint ACROSS = TILE_ROWS / 2u / N;
@@ -13,35 +13,24 @@ shared uvec4 weight_tile[TILE_ROWS * STRIDE];
 shared uvec4 token_tile[TILE_TOKENS * STRIDE];
 shared float spilled[4u * M * N];
 
-const uint ROW_PIECES = (w_format & 15u) == PLANES ? 1u : 4u;
-const uint OWN_PIECES = (TILE_ROWS * ROW_PIECES + THREADS - 1u) / THREADS;
 const uint OWN_EIGHTS = (TILE_TOKENS * 4u + THREADS - 1u) / THREADS;
-
-Group pieces[OWN_PIECES];
 uvec4 eights[OWN_EIGHTS];
 
-void fetch(uint first_row, uint first_token, uint step, uint steps) {
-  [[unroll]] for (uint n = 0u; n < OWN_PIECES; ++n) {
-    uint i = n * THREADS + thread_id(), column = step * 32u + i % ROW_PIECES * 8u;
-    pieces[n] = Group(uvec4(0u), uvec4(0u), uvec4(0u), 0u);
-    if (i < TILE_ROWS * ROW_PIECES && column < width) {
-      uint row = min(first_row + i / ROW_PIECES, rows - 1u);
-      pieces[n] = load_piece(w, row, column, width, RAGGED != 0u);
-    }
-  }
+void fetch_tokens(uint first_token, uint step, uint steps) {
   [[unroll]] for (uint n = 0u; n < OWN_EIGHTS; ++n) {
     uint i = n * THREADS + thread_id(), token = min(first_token + i / 4u, tokens - 1u);
     eights[n] = load4(halves, (token * steps + step) * 4u + i % 4u);
   }
 }
 
-void stage() {
+void stage(uint step) {
   [[unroll]] for (uint n = 0u; n < OWN_PIECES; ++n) {
     uint i = n * THREADS + thread_id();
-    if (i >= TILE_ROWS * ROW_PIECES) continue;
+    if (i >= TILE_PIECES) continue;
     [[unroll]] for (uint k = 0u; k < 4u / ROW_PIECES; ++k) {
+      uvec4 eight = piece_halves(pieces[n], w.format, RAGGED != 0u, 2u * k);
       weight_tile[i / ROW_PIECES * STRIDE + i % ROW_PIECES + k] =
-          piece_halves(pieces[n], w.format, RAGGED != 0u, 2u * k);
+          ROW_PIECES > 1u && is_padding(i, step) ? uvec4(0u) : eight;
     }
   }
   [[unroll]] for (uint n = 0u; n < OWN_EIGHTS; ++n) {
@@ -78,10 +67,12 @@ KERNEL tiled_cores(In halves, In factors, In other, Values w, Out y, Constant RA
     [[unroll]] for (uint a = 0u; a < ACROSS; ++a)
       sums[d][a] = Sums(0.0);
   }
+  prepare_levels(w.format);
   for (uint step = 0u; step <= steps; ++step) {
-    if (step > 0u) stage();
+    if (step > 0u) stage(step - 1u);
     barrier();
-    if (step < steps) fetch(first_row, first_token, step, steps);
+    fetch_weights(first_row, min(step, steps - 1u));
+    fetch_tokens(first_token, min(step, steps - 1u), steps);
     if (step == 0u) continue;
     [[dont_unroll]] for (uint k = 0u; k < 4u; k += K / 8u) {
       Left left[DOWN];

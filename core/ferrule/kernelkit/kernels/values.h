@@ -48,6 +48,7 @@ FUNCTION uint scheme_of(uint format) { return format >> SCHEME_AT & 15u; }
 FUNCTION bool has_minimum(uint format) {
   return scheme_of(format) == DIRECT_PAIR || scheme_of(format) == NESTED_PAIR;
 }
+FUNCTION bool has_codebook(uint format) { return (format >> CODEBOOK_AT & 15u) != 0u; }
 FUNCTION float zero_of(uint format) { return to_float(format >> ZERO_AT); }
 
 FUNCTION uint pick(uvec4 words, uint at) {
@@ -93,15 +94,13 @@ FUNCTION uint level(uint code) {
 }
 
 // Codes 4k to 4k + 3, one in each byte.
-FUNCTION uint group_codes(Group group, uint format, uint k) {
+FUNCTION uint stored_codes(Group group, uint format, uint k) {
   uint bits = bits_of(format);
   if (bits == 8u) return k < 4u ? pick(group.low, k) : pick(group.high, k - 4u);
   uint codes = pick(group.low, k % 4u) >> (k / 4u * 4u) & 0x0f0f0f0fu;
   if (bits == 5u) codes |= (group.high.x >> k & 0x01010101u) << 4u;
   if (bits == 6u) codes |= (pick(group.high, k % 2u) >> (k / 2u * 2u) & 0x03030303u) << 4u;
-  if ((format >> CODEBOOK_AT & 15u) == 0u) return codes;
-  return level(codes & 15u) | level(codes >> 8u & 15u) << 8u | level(codes >> 16u & 15u) << 16u |
-         level(codes >> 24u) << 24u;
+  return codes;
 }
 
 FUNCTION uint nested_pair(Group group) {
@@ -142,7 +141,8 @@ FUNCTION uint load_value(Values v, uint at) {
     return as_uint(from_half(load_half(v.words, block)) * code);
   }
   Group group = load_group(v, at / 32u);
-  float code = to_float(group_codes(group, v.format, within / 4u) >> (within % 4u * 8u) & 255u);
+  uint stored = stored_codes(group, v.format, within / 4u) >> (within % 4u * 8u) & 255u;
+  float code = to_float(has_codebook(v.format) ? level(stored) : stored);
   return as_uint(group_scale(group, v.format, within / 16u) * (code - zero_of(v.format)) +
                  group_minimum(group, v.format));
 }

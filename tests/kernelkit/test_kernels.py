@@ -1,0 +1,58 @@
+"""Kernel signatures, and that the portable kernels keep to what C and C++ share with GLSL."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from ferrule import BackendError, ir
+from ferrule.kernelkit import foundation, portable_kernels, read_defines, read_kernels
+from ferrule.kernelkit.layouts import has_layout
+
+
+def test_a_file_of_kernels(tmp_path):
+    (tmp_path / "own.h").write_text('#include "splits.h"\n#define BLOCK 16u  // Keys.\n')
+    (tmp_path / "two.c").write_text(
+        '#include "own.h"\n#include "splits.h"\n'
+        "KERNEL first(Values w,\n    Size count) {\n  if (a) {\n  }\n}\n"
+        "KERNEL second(Out y) {\n  b();\n}\n"
+    )
+    first, second = read_kernels(tmp_path / "two.c").values()
+    assert [(field.kind, field.name) for field in first.fields] == [
+        ("In", "w_words"),
+        ("Constant", "w_format"),
+        ("uint", "w_groups"),
+        ("uint", "count_dim"),
+        ("uint", "count_scale"),
+    ]
+    assert (first.body, second.body) == ("  if (a) {\n  }\n", "  b();\n")
+    assert first.preamble.count("uint split_count(") == 1 and "KERNEL" not in first.preamble
+    assert read_defines(tmp_path / "own.h") == {"BLOCK": 16}
+
+
+@pytest.mark.parametrize("parameter", ["double x", "uint", "const uint x"])
+def test_a_bad_parameter_is_named(tmp_path, parameter):
+    (tmp_path / "bad.c").write_text(f"KERNEL bad(Out y, {parameter}) {{\n}}\n")
+    with pytest.raises(BackendError, match=f"bad in bad.c has the parameter '{parameter}'"):
+        read_kernels(tmp_path / "bad.c")
+
+
+@pytest.mark.parametrize("language", ["c", "c++"])
+def test_the_portable_kernels_compile_as(language):
+    """OpenCL's kernels are C, and those of CUDA and SYCL are C++."""
+    dialect = Path(__file__).with_name("dialect.h").read_text()
+    for kernel in portable_kernels().values():
+        fields = ", ".join(f"{field.kind} {field.name}" for field in kernel.fields)
+        entry = f"void {kernel.name}({fields}) {{\n{kernel.prologue}{kernel.body}}}"
+        flags = "-fsyntax-only", "-Werror", "-Wsign-compare", "-Wdouble-promotion", "-pedantic"
+        done = subprocess.run(
+            ["c++", "-x", language, *flags, "-"],
+            input="\n".join([dialect, foundation(), kernel.preamble, entry]),
+            capture_output=True,
+            text=True,
+        )
+        assert done.returncode == 0, done.stderr
+
+
+def test_every_type_has_a_layout():
+    assert all(map(has_layout, ir.dtypes.BY_NAME.values()))

@@ -1,0 +1,82 @@
+"""What a decode step costs, counted at the Vulkan API and in Python."""
+
+import gc
+import json
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+
+from ferrule import runtime
+from tests.models.tiny import write_llama
+
+pytestmark = pytest.mark.usefixtures("lavapipe")
+
+
+def decoding(model):
+    """A generator of steps, of which the next is the second that decodes."""
+    steps = model._engine._steps(model._requests([[1, 2]], {"temperature": 0}))
+    next(steps), next(steps)
+    return steps
+
+
+def last_recorded(calls):
+    """The commands in the last command buffer that dispatches anything."""
+    handle = [arguments[0] for name, arguments in calls if name == "vkCmdDispatch"][-1]
+    begun = [i for i, (n, a) in enumerate(calls) if n == "vkBeginCommandBuffer" and a[0] == handle]
+    return Counter(n for n, a in calls[begun[-1] :] if n.startswith("vkCmd") and a[0] == handle)
+
+
+def test_a_step_is_one_submission_of_at_most_ten_dispatches_a_layer(tmp_path, spy):
+    def dispatches(layers):
+        kinds = "q8_0", "f16", "f32"  # Q, K and V all differ.
+        path = write_llama(tmp_path / f"{layers}.gguf", kinds, layers=layers, text=False)
+        with runtime.load(path, "vulkan", strict=True) as model:
+            steps = decoding(model)
+            recorded, spy.calls = last_recorded(spy.calls), []
+            next(steps)
+            counts = spy.counts()
+        assert counts["vkQueueSubmit"] == counts["vkQueueWaitIdle"] == 1
+        assert not [name for name in counts if "Dispatch" in name or "Create" in name]
+        assert counts["vkCmdCopyBuffer"] == 8  # Seven inputs before the work, and the logits after.
+        assert not recorded["vkCmdCopyBuffer"] and not recorded["vkCmdDispatchIndirect"]
+        assert recorded["vkCmdPipelineBarrier"] < recorded["vkCmdDispatch"]
+        return recorded["vkCmdDispatch"]
+
+    assert 0 < (dispatches(5) - dispatches(2)) / 3 <= 10
+
+
+def test_a_step_makes_the_same_python_calls_at_any_depth(tmp_path):
+    def calls(layers):
+        path, events = write_llama(tmp_path / f"{layers}.gguf", layers=layers, text=False), []
+        with runtime.load(path, "vulkan", strict=True) as model:
+            steps = decoding(model)
+            gc.collect()
+            sys.setprofile(lambda frame, event, argument: events.append(event))
+            try:
+                next(steps)
+            finally:
+                sys.setprofile(None)
+        return events.count("call") + events.count("c_call")
+
+    assert 0 < calls(2) == calls(32)
+
+
+def test_new_lengths_record_nothing(tmp_path, spy):
+    with runtime.load(write_llama(tmp_path / "model.gguf"), "vulkan") as model:
+        model.logits([1] * 100)
+        spy.calls.clear()
+        for length in (17, 33, 128):
+            model.logits([1] * length)
+        assert not spy.counts()["vkCmdBindPipeline"]
+        assert spy.counts()["vkQueueSubmit"] == 3
+
+
+def test_a_trace_has_each_dispatch(tmp_path):
+    path, trace = write_llama(tmp_path / "model.gguf"), tmp_path / "trace.json"
+    command = "explain", path, "--backend=vulkan", "--trace", trace
+    subprocess.run([sys.executable, "-m", "ferrule", *command], check=True)
+    events = json.loads(trace.read_text())["traceEvents"]
+    for kernel in ("matvec", "tiled", "attention", "join_splits", "store_rows"):
+        assert sum(event.get("dur", 0) for event in events if event["name"] == kernel) > 0
