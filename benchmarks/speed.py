@@ -6,6 +6,8 @@ Machines drift, so the two runtimes alternate, each in a fresh process, and each
 ratio. Ferrule is timed by the wall clock around `generate()`, with its default sampling and
 detokenizing; llama-bench does neither. Both warm up first, and both use an f16 cache. llama.cpp
 runs with flash attention on and off, and each cell takes the setting with the better median.
+
+For a GPU, name it for each side: `--backend vulkan:0 --peer-device Vulkan0`.
 """
 
 from __future__ import annotations
@@ -25,8 +27,8 @@ from ferrule import runtime
 Speeds = dict[str, float]
 
 
-def ferrule_speeds(path: Path, threads: int, prompt: int, decode: int) -> Speeds:
-    with runtime.load(path, backend="cpu", threads=threads) as model:
+def ferrule_speeds(backend: str, path: Path, threads: int, prompt: int, decode: int) -> Speeds:
+    with runtime.load(path, backend, threads=threads, strict=True) as model:
         ids = random.Random(0).choices(range(model.info.vocabulary), k=prompt)
 
         def seconds(ids: list[int], tokens: int) -> float:
@@ -41,7 +43,13 @@ def ferrule_speeds(path: Path, threads: int, prompt: int, decode: int) -> Speeds
 
 
 def peer_speeds(
-    program: Path, path: Path, threads: int, prompt: int, decode: int, flash: str
+    program: Path,
+    device: str | None,
+    path: Path,
+    threads: int,
+    prompt: int,
+    decode: int,
+    flash: str,
 ) -> Speeds:
     flags = {
         "-m": path,
@@ -51,6 +59,7 @@ def peer_speeds(
         "-fa": flash,
         "-r": 1,
         "-o": "json",
+        **({"-dev": device, "-ngl": 999} if device else {}),
     }
     command = [str(program), *(str(word) for flag in flags.items() for word in flag)]
     rows = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
@@ -68,14 +77,16 @@ def main() -> None:
     )
     parser.add_argument("models", nargs="+", type=Path)
     parser.add_argument("--llama-bench", required=True, type=Path)
+    parser.add_argument("--backend", default="cpu:0", help="a device id")
+    parser.add_argument("--peer-device", help="the same device, as llama.cpp names it")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--prompt", type=int, default=512)
     parser.add_argument("--decode", type=int, default=128)
     args = parser.parse_args()
 
-    cpu = next(device.name for device in runtime.devices() if device.host)
-    print(f"{cpu}, {args.threads} threads; tokens/s, median (range) of {args.rounds} rounds\n")
+    name = {device.id: device.name for device in runtime.devices()}[args.backend]
+    print(f"{name}, {args.threads} threads; tokens/s, median (range) of {args.rounds} rounds\n")
     print("| Model | Phase | Ferrule | llama.cpp | Its flash attention | Ratio |")
     print("|---|---|---|---|---|---|")
     for path in args.models:
@@ -86,9 +97,11 @@ def main() -> None:
             for runner in order:
                 if runner == "ferrule":
                     with multiprocessing.get_context("spawn").Pool(1) as process:
-                        samples[runner].append(process.apply(ferrule_speeds, job))
+                        samples[runner].append(process.apply(ferrule_speeds, (args.backend, *job)))
                 else:
-                    samples[runner].append(peer_speeds(args.llama_bench, *job, runner))
+                    samples[runner].append(
+                        peer_speeds(args.llama_bench, args.peer_device, *job, runner)
+                    )
             order.reverse()
         for phase in ("prefill", "decode"):
             speeds = {runner: [sample[phase] for sample in samples[runner]] for runner in order}

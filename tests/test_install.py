@@ -10,6 +10,9 @@ from pathlib import Path, PurePosixPath
 
 import pytest
 
+from ferrule_vulkan.glsl import every_shader, needs_cores
+from tests.vulkan.setups import SETUPS
+
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[1]
@@ -18,36 +21,50 @@ TIERS = ["portable", "avx2", "avx512"] if platform.machine() == "x86_64" else ["
 
 def call(folder, *command):
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    environment["VK_ICD_FILENAMES"] = SETUPS["baseline"].environment()["VK_ICD_FILENAMES"]
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
 
-def answer_after_installing(requirement, folder):
+def install(folder, *arguments):
     venv.create(folder / "venv", with_pip=True)
-    call(folder, folder / "venv/bin/pip", "install", requirement)
+    call(folder, folder / "venv/bin/pip", "install", *arguments)
+
+
+def answer(folder, *options):
     model, prompt = "HuggingFaceTB/SmolLM2-135M-Instruct", "What is the capital of France?"
     flags = ["--quantize=q8_0", "--temperature=0", "--max-tokens=16"]
-    return call(folder, folder / "venv/bin/ferrule", "run", model, prompt, *flags)
+    return call(folder, folder / "venv/bin/ferrule", "run", model, prompt, *flags, *options)
 
 
 def test_a_wheel(tmp_path):
+    """It is built with the system's glslc, which may lack cooperative matrices."""
     call(tmp_path, "git", "clone", ROOT, "source")
     call(tmp_path, sys.executable, "-m", "pip", "wheel", "--no-deps", "./source")
     (wheel,) = tmp_path.glob("ferrule-*.whl")
     with zipfile.ZipFile(wheel) as archive:
         names = {name for name in archive.namelist() if not name.endswith("/")}
     files = {PurePosixPath(name) for name in names if ".dist-info/" not in name}
-    assert {file.parts[0] for file in files} == {"ferrule", "ferrule_cpu"}
+    assert {file.parts[0] for file in files} == {"ferrule", "ferrule_cpu", "ferrule_vulkan"}
     (native,) = (str(file) for file in files if file.match("ferrule_cpu/_native.*.so"))
-    assert {str(file) for file in files if file.suffix not in (".py", ".pyi")} == {
+    assert {str(file) for file in files if file.suffix == ".so"} == {
         native,
-        "ferrule/py.typed",
-        "ferrule_cpu/py.typed",
         *(f"ferrule_cpu/kernels_{tier}.so" for tier in TIERS),
     }
-    assert "Paris" in answer_after_installing(wheel, tmp_path)
+    baseline = {shader.file_name for shader in every_shader() if not needs_cores(shader.kernel)}
+    assert {file.name for file in files if file.suffix == ".spv"} >= baseline
+    tracked = call(ROOT, "git", "ls-files", "core", "backends/*/ferrule_*").split()
+    assert {file.name for file in files if file.suffix not in (".so", ".spv")} == {
+        PurePosixPath(name).name for name in tracked
+    }
+    install(tmp_path, f"{wheel}[vulkan]")
+    assert "Paris" in answer(tmp_path)
+    assert "Paris" in answer(tmp_path, "--backend=vulkan", "--strict")
 
 
-def test_a_git_url(tmp_path):
-    assert "Paris" in answer_after_installing(f"git+{ROOT.as_uri()}", tmp_path)
+def test_a_git_url_with_no_glslc(tmp_path):
+    blind = "--config-settings=cmake.define.GLSLC=OFF"
+    install(tmp_path, blind, f"ferrule[vulkan] @ git+{ROOT.as_uri()}")
+    assert "Paris" in answer(tmp_path)
+    assert "no glslc" in " ".join(call(tmp_path, tmp_path / "venv/bin/ferrule", "devices").split())

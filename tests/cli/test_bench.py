@@ -5,6 +5,7 @@ import pytest
 
 from ferrule import runtime
 from ferrule.cli import bandwidth
+from tests.plugin.fakes import FakeBackend, install
 
 
 def test_rates_leave_the_warm_up_out(ferrule, model, monkeypatch):
@@ -16,7 +17,7 @@ def test_rates_leave_the_warm_up_out(ferrule, model, monkeypatch):
         return dataclasses.replace(result, stats=runtime.Stats(len(prompt), taken, taken))
 
     monkeypatch.setattr(runtime.Model, "generate", with_a_set_clock)
-    monkeypatch.setattr(bandwidth, "read_bandwidth", lambda threads: 1e7)
+    monkeypatch.setattr(bandwidth, "of_host", lambda threads: (1e7, "set"))
     report = json.loads(ferrule("bench", model, "-p", 40, "-n", 8, "-r", 3, "--json").out)
     assert [prompt for prompt, _ in runs[:4]] == [40] * 4
     assert runs[4:] == [(1, 9)] * 4
@@ -34,6 +35,13 @@ def test_the_table_states_its_method(ferrule, model):
     for name in ("prefill 16", "decode 4", "host memory"):
         assert float(rows[name].split()[0]) > 0
     assert "numpy.max" in rows["host memory"]
+
+
+def test_a_device_is_held_to_its_own_memory(ferrule, model, monkeypatch):
+    install(monkeypatch, backend := FakeBackend())
+    rows = ferrule("bench", model, "-p", 4, "-n", 4, "-r", 1, "--backend", "fake").rows
+    assert "on fake:0" in rows["device memory"] and "host memory" not in rows
+    assert max(weight.nbytes for weight, _ in backend.called("upload")) == 512 << 20
 
 
 @pytest.mark.parametrize("lengths", [("-p", 256, "-n", 1), ("-p", 1, "-n", 255)])

@@ -15,6 +15,7 @@ from ferrule.cli.terminal import note, show_json, show_table
 from ferrule.engine.footprint import footprint
 from ferrule.engine.options import LoadOptions
 from ferrule.errors import ContextError
+from ferrule.plugin import registry
 from ferrule.weights import open_checkpoint
 
 
@@ -68,8 +69,12 @@ def bench(
 
     checkpoint = open_checkpoint(source, quantize=load["quantize"])
     weight_rate = footprint(checkpoint, LoadOptions()).weights_per_token * decode.median
-    threads = load["threads"] or len(os.sched_getaffinity(0))
-    memory_rate = bandwidth.read_bandwidth(threads)
+    device = registry.installed().select(load["backend"])
+    if device.host or list(model.placement.ops) != [device.id]:
+        threads = load["threads"] or len(os.sched_getaffinity(0))
+        memory, (memory_rate, method) = "host memory", bandwidth.of_host(threads)
+    else:
+        memory, (memory_rate, method) = "device memory", bandwidth.of_device(device.id)
     share = weight_rate / memory_rate
     if as_json:
         show_json(
@@ -83,7 +88,7 @@ def bench(
                 "weight_gb_per_second": weight_rate / 1e9,
                 "memory_gb_per_second": memory_rate / 1e9,
                 "bandwidth_share": share,
-                "bandwidth_method": bandwidth.method(threads),
+                "bandwidth_method": method,
             }
         )
         return
@@ -92,8 +97,8 @@ def bench(
             ("model", f"{source}, {model.info.file_type}, on {', '.join(model.placement.ops)}"),
             (f"prefill {prompt_tokens}", str(prefill)),
             (f"decode {decode_tokens}", str(decode)),
-            ("weights read", f"{weight_rate / 1e9:.1f} GB/s, {share:.0%} of host memory's rate"),
-            ("host memory", f"{memory_rate / 1e9:.1f} GB/s ({bandwidth.method(threads)})"),
+            ("weights read", f"{weight_rate / 1e9:.1f} GB/s, {share:.0%} of {memory}'s rate"),
+            (memory, f"{memory_rate / 1e9:.1f} GB/s ({method})"),
         ]
     )
 
