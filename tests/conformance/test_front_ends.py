@@ -12,11 +12,13 @@ ROOT = Path(__file__).parents[2]
 CASES = "op/exp/far", "op/log/far", "op/top_k/long", "op/swiglu/limit300"
 
 PLUGIN = """
+import os
 from ferrule import plugin
 from tests.conformance.interpreted import Interpreted, primitives_only
 
 @plugin.hookimpl
 def ferrule_backend():
+    print(end=os.environ.get("BANNER", ""))
     return Interpreted({"log": lambda call, x: call(x) + 1}, primitives_only)
 """
 
@@ -41,14 +43,15 @@ def python(tmp_path):
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         "PYTEST_PLUGINS": "ferrule.conformance.pytest_plugin",
     }
-    return lambda *arguments: subprocess.run(
-        [sys.executable, *arguments], cwd=tmp_path, env=env, capture_output=True, text=True
+    return lambda *arguments, **more: subprocess.run(
+        [sys.executable, *arguments], cwd=tmp_path, env=env | more, capture_output=True, text=True
     )
 
 
 def test_the_command_counts_each_outcome_and_fails_on_a_failure(python):
     arguments = "-c", COMMAND, "--backend", "interpreted:0", "--match", "|".join(CASES)
-    done = python(*arguments, "--json")
+    done = python(*arguments, "--json", BANNER="Driver 1.0")
+    assert done.stderr == "Driver 1.0"
     report = json.loads(done.stdout)
     results = report.pop("results")
     counts = dict.fromkeys(("passed", "failed", "unsupported", "decomposed"), 1)

@@ -152,7 +152,7 @@ def test_a_case_that_raises_stops_no_other(error):
     report = conformance.run(Interpreted(device=Fragile), match="^op/(exp|log|sin)/far")
     assert [result.outcome for result in report.results] == ["failed", "passed", "passed"]
     assert re.fullmatch(
-        rf"{error.__name__} at test_suite.py:\d+: It broke.", report.failures[0].detail
+        rf"{error.__name__} at conformance/test_suite.py:\d+: It broke.", report.failures[0].detail
     )
     assert len(opened) == (2 if error is plugin.DeviceLostError else 1)
 
@@ -165,3 +165,43 @@ def test_refusing_determinism_is_not_a_failure():
             return super().open(info, options)
 
     assert conformance.run(Refusing(), match="deterministic/rows").unsupported == 1
+
+
+def test_a_backend_that_would_not_load_does_not_pass():
+    class Malformed(Interpreted):
+        def devices(self):
+            return [plugin.DeviceInfo("another", 0, "NumPy", 1)]
+
+    class Driverless(Interpreted):
+        def open(self, info, options):
+            raise OSError("no driver")
+
+    with pytest.raises(BackendError, match="its backend is 'another'"):
+        conformance.run(Malformed(), match="op/exp/far")
+    with pytest.raises(BackendError, match="OSError: no driver"):
+        conformance.run(Driverless(), match="op/exp/far")
+    with pytest.raises(InputError, match=r"Pass Interpreted\(\)"):
+        conformance.run(Interpreted)
+
+
+def test_a_panic_fails_one_case_and_only_ctrl_c_stops_the_rest():
+    class Panic(BaseException):
+        pass
+
+    def run(error):
+        def kernel(call, x):
+            raise error
+
+        return conformance.run(Interpreted({"exp": kernel}), match="^op/(exp|log)/far")
+
+    report = run(Panic)
+    assert (report.failed, report.passed) == (1, 1)
+    assert report.failures[0].detail.startswith("Panic at conformance/test_suite.py:")
+    with pytest.raises(KeyboardInterrupt):
+        run(KeyboardInterrupt)
+
+
+@pytest.mark.parametrize("match", ["a{99999999999999999999}", b"op", 0])
+def test_every_bad_pattern_is_an_input_error(match):
+    with pytest.raises(InputError, match="not a regular expression"):
+        select(match=match)

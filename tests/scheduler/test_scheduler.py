@@ -170,3 +170,10 @@ def test_only_a_pure_matrix_may_be_repacked():
     schedule(backend).plan(0, lambda: ir.Graph({"y": y}))
     repacked = {weight.name: matrix for weight, matrix in backend.called("upload")}
     assert repacked == {"tied": True, "table": False, "mixed": False}
+
+
+@pytest.mark.parametrize("answer", ["", False, True])
+def test_an_answer_that_is_neither_none_nor_a_reason_is_an_error(answer):
+    graph = ir.Graph({"y": ir.exp(ir.input("x", [4]))})
+    with pytest.raises(BackendError, match=f"gave {answer!r} for exp"):
+        schedule(FakeBackend(lambda node: answer)).outline(graph)

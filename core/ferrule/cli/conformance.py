@@ -1,5 +1,6 @@
 """`ferrule conformance`: runs the suite that a backend must pass."""
 
+import contextlib
 import sys
 from collections import Counter
 from dataclasses import asdict
@@ -33,7 +34,8 @@ def conformance(
 
     cases, results = select(full=full, match=match), []
     counting = not verbose and sys.stderr is not None and sys.stderr.isatty()
-    with Target(backend) as target:
+    # What a plugin prints is not the result.
+    with contextlib.redirect_stdout(sys.stderr), Target(backend) as target:
         for number, case in enumerate(cases, 1):
             if verbose:
                 note(case.name)

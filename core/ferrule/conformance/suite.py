@@ -19,8 +19,9 @@ def _cases() -> tuple[Case, ...]:
 
 def select(*, full: bool = False, match: str | None = None) -> list[Case]:
     try:
-        pattern = re.compile(match or "")
-    except (re.error, TypeError) as error:
+        pattern = re.compile("" if match is None else match)
+        pattern.search("")  # A pattern of bytes compiles, and fails only here.
+    except (re.error, TypeError, OverflowError, RecursionError) as error:
         raise InputError(f"{match!r} is not a regular expression: {error}.") from None
     named = [case for case in _cases() if pattern.search(case.name)]
     if not named:

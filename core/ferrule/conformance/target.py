@@ -11,7 +11,7 @@ from typing import Self
 from ferrule.conformance.case import Case, Mismatch, Unsupported
 from ferrule.conformance.report import Outcome, Result
 from ferrule.errors import BackendError, DeviceLostError, InputError
-from ferrule.plugin import API_VERSION, Backend, Device, DeviceOptions, registry
+from ferrule.plugin import Backend, Device, DeviceOptions, loading, registry
 
 
 class Target:
@@ -20,11 +20,8 @@ class Target:
             self.info = registry.installed().select(backend)
             self._open = registry.installed().open
         else:
-            _check(backend)
-            if not (devices := backend.devices()):
-                raise BackendError(f"The {backend.name} backend found no device.")
-            self.info = min(devices, key=lambda info: info.software)
-            self._open = backend.open
+            plugin = _adopted(backend)
+            self.info, self._open = plugin.best, plugin.open
         self.decomposed: list[str] = []
         """What the running case could not run as written, and why."""
         self._devices: dict[bool, Device] = {}
@@ -64,22 +61,26 @@ class Target:
             return "unsupported", str(reason)
         except Mismatch as mismatch:
             return "failed", str(mismatch)
-        except (Exception, SystemExit) as error:  # A stranger's code may raise anything.
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:  # Such as `SystemExit`, or a Rust panic.
             if isinstance(error, DeviceLostError):
                 self.close()
             frame = traceback.extract_tb(error.__traceback__)[-1]
-            place = f"{Path(frame.filename).name}:{frame.lineno}"
+            path = Path(frame.filename)  # With its folder, since it is often an `__init__.py`.
+            place = f"{Path(path.parent.name, path.name)}:{frame.lineno}"
             return "failed", f"{type(error).__name__} at {place}: {error}"
         if self.decomposed:
             return "decomposed", "\n".join(dict.fromkeys(self.decomposed))
         return "passed", ""
 
 
-def _check(backend: Backend) -> None:
-    if not all(hasattr(backend, name) for name in ("name", "api_version", "devices", "open")):
+def _adopted(backend: Backend) -> loading.Plugin:
+    if isinstance(backend, type):
+        raise InputError(f"The suite takes a Backend, not its class. Pass {backend.__name__}().")
+    if not hasattr(backend, "name"):
         raise InputError(f"The suite takes a name, a device id or a Backend, not {backend!r:.60}.")
-    if backend.api_version != API_VERSION:
-        raise BackendError(
-            f"The {backend.name} backend targets plugin API {backend.api_version} and this Ferrule "
-            f"has {API_VERSION}; install matching versions."
-        )
+    try:
+        return loading.adopt(backend)
+    except BackendError as error:
+        raise BackendError(f"The {backend.name} backend is unavailable. {error}") from error

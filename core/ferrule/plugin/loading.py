@@ -42,16 +42,17 @@ class Plugin:
 def load(entry: EntryPoint) -> Plugin:
     with contained("It failed to load"):
         backend = _backend(entry)
-        # Another API may have changed everything else.
-        version = getattr(backend, "api_version", None)
-        if version is None:
-            raise BackendError(f"Its backend has no api_version; this Ferrule has {API_VERSION}.")
-        if version != API_VERSION:
-            raise BackendError(f"It targets plugin API {version!r} and {_MISMATCH}")
+        _require_version(backend)
         if getattr(backend, "name", None) != entry.name:
             raise _no_hook(entry)
-        _require_methods(backend, Backend, "Its backend")
-        return Plugin(backend, _checked(backend.devices(), entry.name))
+        return _admitted(backend)
+
+
+def adopt(backend: Backend) -> Plugin:
+    """For a backend that is not installed, with the checks that it would then meet."""
+    with contained("It failed to load"):
+        _require_version(backend)
+        return _admitted(backend)
 
 
 @contextlib.contextmanager
@@ -88,6 +89,20 @@ def _backend(entry: EntryPoint) -> Backend:
     if len(backends) != 1:
         raise _no_hook(entry)
     return backends[0]
+
+
+def _require_version(backend: Backend) -> None:
+    """This comes first, since another API may have changed everything else."""
+    version = getattr(backend, "api_version", None)
+    if version is None:
+        raise BackendError(f"Its backend has no api_version; this Ferrule has {API_VERSION}.")
+    if version != API_VERSION:
+        raise BackendError(f"It targets plugin API {version!r} and {_MISMATCH}")
+
+
+def _admitted(backend: Backend) -> Plugin:
+    _require_methods(backend, Backend, "Its backend")
+    return Plugin(backend, _checked(backend.devices(), backend.name))
 
 
 def _no_hook(entry: EntryPoint) -> BackendError:

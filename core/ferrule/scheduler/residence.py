@@ -37,6 +37,11 @@ class Residence:
         except Exception as error:
             self.blame.translate(error, f"being asked about {node}")
             raise
+        if reason is not None and not (isinstance(reason, str) and reason):
+            raise BackendError(
+                f"The {self.info.backend} backend's declines() gave {reason!r:.60} for {node}. "
+                "It must give None to accept a node, or a reason as text that is not empty."
+            )
         if reason is None and "body" in node.attrs:
             return next(filter(None, map(self.declines, node.attrs["body"].graph.nodes)), None)
         return reason
