@@ -3,7 +3,7 @@
 import os
 import platform
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 CONDA = Path(sys.prefix, "conda")
@@ -18,7 +18,7 @@ class Setup:
     """How the device's name must end, so that no setup quietly tests another's shaders."""
     vector_bits: int = 256
     features: dict = field(default_factory=dict)
-    """What is taken away. With no subgroups, the shaders also come from Debian's glslc."""
+    """What is replaced. The shaders are then built afresh, by the prefix's own glslc."""
 
     def environment(self):
         driver = self.prefix / f"share/vulkan/icd.d/lvp_icd.{platform.machine()}.json"
@@ -49,7 +49,13 @@ SETUPS = {
     "cores-8": Setup(CONDA, "(subgroups of 8, cooperative matrices)"),
     "subgroups-4": Setup(DEBIAN, "(subgroups of 4)", vector_bits=128),
     "baseline": Setup(DEBIAN, "(baseline shaders)", features={"subgroup": 0}),
-    "cores-16": Setup(CONDA, "(subgroups of 16, cooperative matrices)", vector_bits=512),
+    "cores-16": Setup(CONDA, "(subgroups of 16, cooperative matrices)", 512, {"pinned": True}),
+}
+
+# The shapes of AMD, Intel and NVIDIA. The last gives each row four lanes, as subgroups of 64 do.
+EMULATED = {
+    "x".join(map(str, shape)): replace(SETUPS["cores-16"], features={"cores": shape})
+    for shape in ((16, 16, 16), (8, 16, 16), (16, 8, 8), (4, 8, 16))
 }
 
 

@@ -28,18 +28,18 @@ def test_auto_never_picks_lavapipe():
 
 def test_no_driver(monkeypatch, tmp_path):
     monkeypatch.setenv("VK_ICD_FILENAMES", str(tmp_path / "none.json"))
-    with pytest.raises(BackendError, match="no device. Install your GPU's Vulkan driver"):
+    with pytest.raises(BackendError, match=r"no device. Install your GPU's Vulkan driver"):
         VulkanBackend().devices()
 
 
 def test_a_device_that_is_too_small(monkeypatch):
     monkeypatch.setitem(adapters._NEEDED, "maxComputeSharedMemorySize", 1 << 20)
-    with pytest.raises(BackendError, match="llvmpipe.*maxComputeSharedMemorySize of 32768"):
+    with pytest.raises(BackendError, match=r"llvmpipe.*maxComputeSharedMemorySize of 32768"):
         VulkanBackend().devices()
 
 
 def test_no_shaders(tmp_path):
-    with pytest.raises(BackendError, match="no glslc.*shaderc.*reinstall"):
+    with pytest.raises(BackendError, match=r"no glslc.*shaderc.*reinstall"):
         VulkanBackend(spirv=tmp_path).devices()
 
 

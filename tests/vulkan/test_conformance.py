@@ -9,7 +9,7 @@ import pytest
 
 from ferrule.conformance import Report, table
 from ferrule.conformance.suite import select
-from tests.vulkan.setups import CONDA, SETUPS
+from tests.vulkan.setups import CONDA, EMULATED, SETUPS
 from tests.vulkan.worker import run_cases
 
 NAMES = [case.name for case in select()]
@@ -73,6 +73,16 @@ def test_every_case_passes_on_each_setup(setup, tmp_path):
     middle = next(i for i, name in enumerate(names) if name.startswith("op/norm_swiglu"))
     jobs = [(setup, names[:middle]), (setup, names[middle:])]
     assert len(passing(jobs, tmp_path)) == len(names)
+
+
+@pytest.mark.slow
+@pytest.mark.conda
+def test_the_cooperative_shaders_at_the_shapes_of_real_gpus(tmp_path):
+    pattern = (
+        r"op/(matmul(_add)?/(f16|q6_k)|norm_swiglu/q4_k|attention/(page|window|group|.*64x64))"
+    )
+    names = [name for name in NAMES if re.match(f"{pattern}.*limit300", name)]
+    assert len(passing([(shape, names) for shape in EMULATED], tmp_path)) > 40
 
 
 @pytest.mark.parametrize("setup", EVERY_SETUP[:2])

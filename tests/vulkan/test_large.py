@@ -1,4 +1,5 @@
-"""Tensors past one descriptor's range, and launches past one axis of the grid."""
+"""Tensors past one descriptor's range, launches past one axis of the grid, and other sizes that
+the conformance suite does not reach."""
 
 import numpy as np
 import pytest
@@ -6,6 +7,7 @@ import pytest
 from ferrule import ir
 from ferrule.conformance.draws import normal, random_weight
 from ferrule.conformance.paged_batch import PagedBatch
+from ferrule.ir.ops import fused
 from tests.ir.weights import gguf_values
 
 
@@ -57,3 +59,21 @@ def test_more_work_groups_than_one_axis_holds(compile):
     for length in (limit, 5):
         x = np.arange(length, dtype=np.int32)
         np.testing.assert_array_equal(compiled(x=x)["y"], x + 1)
+
+
+def test_short_and_long_prompts_take_different_tiles(compile, rng):
+    w = random_weight(rng, ir.F32, 2048, 8)
+    x = ir.input("x", [ir.Dim("tokens", 512), 8])
+    compiled = compile(ir.Graph({"y": ir.matmul(x, ir.constant(w))}))
+    for count in (96, 97, 1, 512):
+        x = normal(rng, count, 8)
+        np.testing.assert_allclose(compiled(x=x)["y"], x @ w.values().T, atol=1e-5)
+
+
+def test_a_fused_matrix_of_varying_height_is_decomposed(compile, rng):
+    rows = ir.Dim("rows", 9)
+    x, r, w = ir.input("x", [16]), ir.input("r", [rows]), ir.input("w", [rows, 16])
+    compiled = compile(ir.Graph({"y": fused.matmul_add(x, r, w)}))
+    x, r, w = normal(rng, 16), normal(rng, 5), normal(rng, 5, 16)
+    np.testing.assert_allclose(compiled(x=x, r=r, w=w)["y"], r + w @ x, atol=1e-5)
+    assert [remark.op for remark in compiled.placement.decomposed] == ["matmul_add"]

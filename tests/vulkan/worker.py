@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,9 +11,10 @@ from pathlib import Path
 from ferrule.conformance import Result
 from ferrule.conformance.suite import select
 from ferrule.conformance.target import Target
+from ferrule_vulkan import glsl
 from ferrule_vulkan.backend import VulkanBackend
 from ferrule_vulkan.build import build
-from tests.vulkan.setups import DEBIAN, SETUPS, complaints
+from tests.vulkan.setups import EMULATED, SETUPS, complaints
 
 
 def run_cases(setup, names, folder, without_barriers=False):
@@ -22,7 +24,7 @@ def run_cases(setup, names, folder, without_barriers=False):
     (folder / "job.json").write_text(json.dumps(job))
     done = subprocess.run(
         [sys.executable, "-m", __name__, folder],
-        env=os.environ | SETUPS[setup].environment(),
+        env=os.environ | (SETUPS | EMULATED)[setup].environment(),
         cwd=Path(__file__).parents[2],
         capture_output=True,
         text=True,
@@ -34,9 +36,13 @@ def run_cases(setup, names, folder, without_barriers=False):
 
 def main(folder):
     job = json.loads((folder / "job.json").read_text())
-    setup, spirv = SETUPS[job["setup"]], None
+    setup, spirv = (SETUPS | EMULATED)[job["setup"]], None
+    if job["setup"] in EMULATED:
+        glsl.SHADERS = shutil.copytree(glsl.SHADERS, folder / "shaders")
+        emulation = Path(__file__).with_name("emulated_cooperative.glsl")
+        shutil.copy(emulation, glsl.SHADERS / "cooperative.glsl")
     if setup.features:
-        build(DEBIAN / "bin/glslc", spirv := folder / "spirv")
+        build(setup.prefix / "bin/glslc", spirv := folder / "spirv")
     if job["without_barriers"]:
         from ferrule.kernelkit import launcher
 

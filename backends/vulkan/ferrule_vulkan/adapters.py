@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from ferrule.plugin import BackendError
+from ferrule_vulkan import vendors
 from ferrule_vulkan.api import NULL, Handle, at, check, ffi, lib, listed, vk
 from ferrule_vulkan.features import Features
 
@@ -22,7 +23,6 @@ _NEEDED = {
     "maxComputeWorkGroupInvocations": 256,
     "maxPerStageDescriptorStorageBuffers": 16,
 }
-_SUBGROUP_OPERATIONS = vk.VK_SUBGROUP_FEATURE_ARITHMETIC_BIT | vk.VK_SUBGROUP_FEATURE_SHUFFLE_BIT
 _NO_DRIVER = "Vulkan found no device. Install your GPU's Vulkan driver."
 
 
@@ -42,8 +42,9 @@ class Adapter:
     """For one shader. It is 0 if the device cannot index arrays of them."""
     family: int
     tick: float
-    """Seconds between timestamps, or 0 if the queue has none."""
+    """Seconds between timestamps."""
     timestamp_bits: int
+    """0 if the queue has no timestamps."""
     features: Features
 
 
@@ -97,14 +98,18 @@ class Instance:
             return f"{name} has no compute queue."
         # A queue that does not draw keeps the desktop moving during a long step.
         family = min(computing, key=lambda i: families[i].queueFlags & vk.VK_QUEUE_GRAPHICS_BIT)
-        newer = vk.VkPhysicalDeviceVulkan11Properties()
+        latest = vk.VkPhysicalDeviceVulkan13Properties()  # It stays zeros before Vulkan 1.3.
+        modern = basic.apiVersion >= _VULKAN_1_3
+        driver = vk.VkPhysicalDeviceVulkan12Properties(pNext=latest if modern else None)
+        newer = vk.VkPhysicalDeviceVulkan11Properties(pNext=driver)
         chain = vk.VkPhysicalDeviceProperties2(pNext=newer)
         lib.vkGetPhysicalDeviceProperties2(handle, at(chain))
         memory = ffi.new("VkPhysicalDeviceMemoryProperties*")
         lib.vkGetPhysicalDeviceMemoryProperties(handle, memory)
         heaps = memory.memoryHeaps[0 : memory.memoryHeapCount]
         indexing = _features(handle).shaderStorageBufferArrayDynamicIndexing
-        subgroup = _subgroup(newer) if basic.apiVersion >= _VULKAN_1_3 else 0
+        subgroup, pinned = vendors.subgroup(basic.vendorID, newer, latest) if modern else (0, False)
+        fast = 0 < subgroup <= 64 and vendors.has_real_cores(basic.vendorID, driver, latest)
         uuid = bytes(basic.pipelineCacheUUID).hex()
         return Adapter(
             handle,
@@ -123,7 +128,8 @@ class Instance:
             timestamp_bits=families[family].timestampValidBits,
             features=Features(
                 subgroup,
-                self._cores(handle) if 0 < subgroup <= 64 else None,
+                pinned,
+                self._cores(handle) if fast else None,
                 window=1 << limits.maxStorageBufferRange.bit_length() - 1,
             ),
         )
@@ -157,9 +163,3 @@ def _features(handle: Handle, extra: object = None) -> Any:
     chain = ffi.new("VkPhysicalDeviceFeatures2*", vk.VkPhysicalDeviceFeatures2(pNext=extra))
     lib.vkGetPhysicalDeviceFeatures2(handle, chain)
     return ffi.new("VkPhysicalDeviceFeatures*", chain.features)
-
-
-def _subgroup(properties: Any) -> int:
-    """Vulkan 1.3 always lets a pipeline ask for full subgroups of this size."""
-    able = properties.subgroupSupportedOperations & _SUBGROUP_OPERATIONS == _SUBGROUP_OPERATIONS
-    return int(properties.subgroupSize) if able and properties.subgroupSize >= 4 else 0

@@ -104,7 +104,9 @@ def _open(adapter: Adapter, features: Features) -> Handle:
     """Turns on only what the chosen shaders need. The baseline ones need no 8- or 16-bit types."""
     chain = None
     if features.subgroup:
-        chain = vk.VkPhysicalDeviceVulkan13Features(computeFullSubgroups=True)
+        chain = vk.VkPhysicalDeviceVulkan13Features(
+            computeFullSubgroups=True, subgroupSizeControl=True
+        )
     if features.cores:
         chain = vk.VkPhysicalDeviceCooperativeMatrixFeaturesKHR(pNext=chain, cooperativeMatrix=True)
         chain = vk.VkPhysicalDeviceVulkan12Features(

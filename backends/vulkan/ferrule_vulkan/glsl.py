@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ferrule.kernelkit import Kernel, foundation, portable_kernels, read_kernels
+from ferrule.kernelkit import Kernel, foundation, portable_kernels, read_defines, read_kernels
 
 SHADERS = Path(__file__).with_name("shaders")
 BUFFERS = ("In", "Out", "Fault")
@@ -53,6 +53,7 @@ class Shader:
         yield "#version 450"
         yield from (f"#extension {name} : require" for name in extensions)
         yield f"#define SUBGROUPS {int(self.subgroups)}"
+        yield f"#define CORES {int(needs_cores(self.kernel))}"
         yield "layout(local_size_x = 128, local_size_x_id = 0) in;"
         yield "const uint THREADS = gl_WorkGroupSize.x;"
         constants = ["WINDOW", *self._named("Constant")]
@@ -106,6 +107,11 @@ class Shader:
 @functools.cache
 def tuned(name: str) -> Kernel:
     return read_kernels(SHADERS / f"{name}.comp")[name]
+
+
+def number(name: str, define: str) -> int:
+    """One of a shader's own `#define`s."""
+    return read_defines(SHADERS / f"{name}.comp")[define]
 
 
 def needs_cores(kernel: Kernel) -> bool:

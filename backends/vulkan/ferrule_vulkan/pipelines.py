@@ -99,7 +99,12 @@ class Pipelines:
             dataSize=4 * len(constants),
             pData=ffi.new("uint32_t[]", constants),
         )
+        features = self._context.features
+        size = vk.VkPipelineShaderStageRequiredSubgroupSizeCreateInfo(
+            requiredSubgroupSize=features.subgroup
+        )
         stage = vk.VkPipelineShaderStageCreateInfo(
+            pNext=size if shader.subgroups and features.pinned else None,
             flags=_FULL_SUBGROUPS * shader.subgroups,
             stage=COMPUTE,
             module=self._module(shader),

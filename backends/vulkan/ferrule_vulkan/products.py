@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import functools
 
 from ferrule import ir
-from ferrule.ir import Node, Tensor
-from ferrule.kernelkit import LONG_TAIL, Argument, Lowering, Rule, Size, View, read_defines
+from ferrule.ir import Tensor
+from ferrule.kernelkit import Argument, Lowering, Product, Rule, View, rules_for_products
 from ferrule_vulkan.features import Features
-from ferrule_vulkan.glsl import SHADERS, tuned
+from ferrule_vulkan.glsl import number, tuned
 
 _THREADS = 256
 _FEW_TOKENS = 16
@@ -18,68 +17,26 @@ _BUSY_GROUPS = 256
 """Work groups that fill a large GPU. A product takes smaller tiles to reach this many."""
 _TILES = (128, 64), (64, 64), (64, 32)
 """Rows and tokens."""
-
-Target = tuple[Tensor, Tensor | View]
-"""A matrix, and where its product goes."""
-
-
-@dataclass(frozen=True)
-class _Product:
-    x: Tensor
-    targets: Sequence[Target]
-    gain: Tensor | None = None
-    eps: float = 0.0
-    residual: Tensor | None = None
-    gate: Tensor | None = None
-
-    @property
-    def tokens(self) -> Size:
-        return Size.of(*self.x.shape[:-1])
-
-    @property
-    def ending(self) -> int:
-        name = "GATED" if self.gate else "ADDED" if self.residual else "PLAIN"
-        return read_defines(SHADERS / "endings.glsl")[name]
-
-    @property
-    def shape(self) -> dict[str, Argument]:
-        return {"RAGGED": self.x.width % 8 != 0, "width": self.x.width, "tokens": self.tokens}
+_SHORT_PROMPT = 96
+"""A plan for many tokens also runs few, which need smaller tiles to fill the device."""
 
 
 def product_rules(features: Features, deterministic: bool) -> dict[str, Rule]:
-    def lower(kit: Lowering, node: Node) -> None:
-        product = _read(node)
-        if any(len(w.shape) > 2 or w.type.dim for w in node.inputs[node.op.matrices]):
-            LONG_TAIL["matmul"].lower(kit, node)
-        elif deterministic or product.tokens.limit <= _FEW_TOKENS:
+    def lower(kit: Lowering, product: Product) -> None:
+        if deterministic or product.tokens.limit <= _FEW_TOKENS:
             # One pipeline for every batch is what makes a row's bits the same in all of them.
             batch = 4 if deterministic or product.tokens.limit > 1 else 1
-            for first in range(0, len(product.targets), 3):
-                some = replace(product, targets=product.targets[first : first + 3])
+            for some in product.in_threes():
                 _matvec(kit, some, features, batch)
         else:
             _matmat(kit, product, features)
 
-    return {
-        **dict.fromkeys(("matmul", "matmul_add"), Rule(lower)),
-        **dict.fromkeys(("norm_matmul", "norm_swiglu"), Rule(lower, ("eps",))),
-    }
+    return rules_for_products(lower)
 
 
-def _read(node: Node) -> _Product:
-    x, second = node.inputs[:2]
-    weights = node.inputs[node.op.matrices]
-    product = _Product(x, list(zip(weights[-len(node.outputs) :], node.outputs, strict=True)))
-    if node.op.name == "matmul_add":
-        return replace(product, residual=second)
-    if node.op.name == "matmul":
-        return product
-    gate = weights[0] if node.op.name == "norm_swiglu" else None
-    return replace(product, gain=second, eps=node.attrs["eps"], gate=gate)
-
-
-def _rows(w: Tensor) -> int:
-    return w.type.bounds[0]
+def _shape(product: Product) -> dict[str, Argument]:
+    width = product.x.width
+    return {"RAGGED": width % 8 != 0, "width": width, "tokens": product.tokens}
 
 
 def _lanes(w: Tensor, most: int) -> int:
@@ -89,26 +46,18 @@ def _lanes(w: Tensor, most: int) -> int:
     return next((lanes for lanes in teams if -pieces % lanes * 4 < pieces), 4)
 
 
-def _matvec(kit: Lowering, product: _Product, features: Features, batch: int) -> None:
-    weights = [w for w, _ in product.targets]
-    lanes = _lanes(weights[0], features.subgroup or 32)
+def _matvec(kit: Lowering, product: Product, features: Features, batch: int) -> None:
+    heights = [w.type.bounds[0] for w, _ in product.targets]
+    lanes = _lanes(product.matrices[0], features.subgroup or 32)
     teams = _THREADS // lanes
-    total = sum(map(_rows, weights))
-    rows = next((rows for rows in (4, 2) if total >= _BUSY_GROUPS * teams * rows), 1)
-    tiles = sum(-(-_rows(w) // (teams * rows)) for w in weights)
-    slots: dict[str, Argument] = {}
-    for slot in range(3):  # Unused slots repeat the first.
-        w, y = product.targets[slot if slot < len(weights) else 0]
-        slots |= {f"w{slot}": w, f"y{slot}": y, f"rows{slot}": _rows(w)}
-    if product.gate:
-        slots["w1"] = product.gate
+    rows = next((rows for rows in (4, 2) if sum(heights) >= _BUSY_GROUPS * teams * rows), 1)
+    tiles = sum(-(-height // (teams * rows)) for height in heights)
     kit.launch(
         tuned("matvec"),
         product.tokens.tiles(batch) * tiles,
-        _THREADS,
+        threads=_THREADS,
         x=product.x,
-        other=product.gain or product.residual or product.x,
-        MATRICES=len(weights),
+        MATRICES=len(heights),
         NORMED=product.gain is not None,
         ENDING=product.ending,
         TOKENS=batch,
@@ -116,57 +65,38 @@ def _matvec(kit: Lowering, product: _Product, features: Features, batch: int) ->
         LANES=lanes,
         CHUNK=512 if batch == 1 else 256,
         eps=product.eps,
-        **slots,
-        **product.shape,
+        **product.slots(),
+        **_shape(product),
     )
 
 
-def _matmat(kit: Lowering, product: _Product, features: Features) -> None:
+def _matmat(kit: Lowering, product: Product, features: Features) -> None:
     """Halves cannot hold every f32 or bf16 weight, so those stay off the matrix cores."""
-    weights = [w for w, _ in product.targets] + ([product.gate] if product.gate else [])
-    if features.cores and all(w.dtype not in (ir.F32, ir.BF16) for w in weights):
-        kernel, threads = tuned("tiled_cores"), 4 * features.subgroup
-        given = _halve(kit, product) | dict(zip("MNK", features.cores, strict=True))
+    given = _shape(product)
+    if features.cores and all(w.dtype not in (ir.F32, ir.BF16) for w in product.matrices):
+        kernel, threads = tuned("tiled_cores"), number("tiled_cores", "WORKERS") * features.subgroup
+        given["halves"], given["factors"] = product.halved(kit)
+        given["M"], given["N"], given["K"] = features.cores
     else:
-        kernel, threads, given = tuned("tiled"), _THREADS, {"x": _normed(kit, product)}
+        kernel, threads = tuned("tiled"), number("tiled", "SIDE") ** 2
+        given["x"] = product.normed(kit)
 
-    def multiply(w: Tensor, y: Tensor | View, ending: int, other: Tensor | View) -> None:
-        for rows, tokens in _TILES:
-            groups = product.tokens.tiles(tokens) * -(-_rows(w) // rows)
-            if groups.limit >= _BUSY_GROUPS:
-                break
-        tile = {"TILE_ROWS": rows, "TILE_TOKENS": tokens, "rows": _rows(w), "ending": ending}
-        kit.launch(kernel, groups, threads, w=w, y=y, other=other, **tile, **given, **product.shape)
+    def multiply(
+        counts: range, w: Tensor, y: Tensor | View, ending: int, other: Tensor | View
+    ) -> None:
+        (rows, tokens), height = _tile(w, counts[-1]), w.type.bounds[0]
+        groups = product.tokens.tiles(tokens) * -(-height // rows)
+        tile = {"TILE_ROWS": rows, "TILE_TOKENS": tokens, "rows": height, "ending": ending}
+        tile |= {"fewest": counts[0], "most": counts[-1]}
+        kit.launch(kernel, groups, threads=threads, w=w, y=y, other=other, **tile, **given)
 
-    other: Tensor | View = product.residual or product.x
-    if product.gate:
-        gates = kit.scratch(4 * product.tokens.limit * _rows(product.gate))
-        multiply(product.gate, gates, replace(product, gate=None).ending, other)
-        other = gates
-    for w, y in product.targets:
-        multiply(w, y, product.ending, other)
-
-
-def _normed(kit: Lowering, product: _Product) -> Tensor | View:
-    if product.gain is None:
-        return product.x
-    x, y, rows = product.x, kit.scratch(product.x.type.nbytes), product.tokens
-    sizes = {"rows": rows, "width": Size(x.width)}
-    kit.launch("rms_norm", rows, 0, x=x, gain=product.gain, y=y, eps=product.eps, **sizes)
-    return y
+    limit = product.tokens.limit
+    short = min(_SHORT_PROMPT, limit)
+    alike = all(_tile(w, short) == _tile(w, limit) for w in product.matrices)
+    for first, last in [(1, limit)] if alike else [(1, short), (short + 1, limit)]:
+        product.one_by_one(kit, functools.partial(multiply, range(first, last + 1)))
 
 
-def _halve(kit: Lowering, product: _Product) -> dict[str, Argument]:
-    x, tokens = product.x, product.tokens
-    halves = kit.scratch(2 * tokens.limit * (x.width + -x.width % 32))
-    made: dict[str, Argument] = {
-        "halves": halves,
-        "factors": kit.scratch(4 * tokens.limit),
-    }
-    norm: dict[str, Argument] = {
-        "gain": product.gain or x,
-        "NORMED": product.gain is not None,
-        "eps": product.eps,
-    }
-    kit.launch(tuned("halve"), tokens, 0, x=x, **made, **norm, **product.shape)
-    return made
+def _tile(w: Tensor, count: int) -> tuple[int, int]:
+    busy = (t for t in _TILES if -(-w.type.bounds[0] // t[0]) * -(-count // t[1]) >= _BUSY_GROUPS)
+    return next(busy, _TILES[-1])

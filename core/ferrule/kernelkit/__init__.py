@@ -1,28 +1,30 @@
 """What GPU backends share: portable kernels, weight layouts, the launcher and a binary cache."""
 
+from ferrule.kernelkit.attention import Attention, rules_for_attention
 from ferrule.kernelkit.cache import BinaryCache
 from ferrule.kernelkit.device import KernelDevice
 from ferrule.kernelkit.driver import Driver, Recording, Segment
 from ferrule.kernelkit.kernel import (
     Kernel,
-    foundation,
     portable_kernels,
     read_defines,
     read_kernels,
 )
 from ferrule.kernelkit.launch import Launch, Size, View
-from ferrule.kernelkit.long_tail import LONG_TAIL
+from ferrule.kernelkit.layouts import foundation
 from ferrule.kernelkit.lowering import Argument, Lowering, Rule
+from ferrule.kernelkit.products import Product, rules_for_products
 
 __all__ = [
-    "LONG_TAIL",
     "Argument",
+    "Attention",
     "BinaryCache",
     "Driver",
     "Kernel",
     "KernelDevice",
     "Launch",
     "Lowering",
+    "Product",
     "Recording",
     "Rule",
     "Segment",
@@ -32,4 +34,6 @@ __all__ = [
     "portable_kernels",
     "read_defines",
     "read_kernels",
+    "rules_for_attention",
+    "rules_for_products",
 ]

@@ -40,7 +40,8 @@ class KernelDevice:
                 return f"the type {tensor.dtype} is not implemented"
             if not tensor.type.dim and math.prod(tensor.type.bounds) > _MOST_VALUES:
                 return f"{tensor.type} has more than {_MOST_VALUES:,} values"
-        return None
+        rule = self._rules.get(node.op.name)
+        return rule.declines(node) if rule else None
 
     def allocate(self, nbytes: int) -> Buffer:
         return self._driver.allocate(nbytes)

@@ -78,11 +78,6 @@ def portable_kernels() -> dict[str, Kernel]:
     return {name: kernel for path in files for name, kernel in read_kernels(path).items()}
 
 
-def foundation() -> str:
-    """The `Values` type and its decoders."""
-    return (PORTABLE / "values.h").read_text(encoding="utf-8")
-
-
 @functools.cache
 def read_defines(path: Path) -> dict[str, int]:
     """A file's `#define NAME 1u` lines, so that the host never repeats a kernel's numbers."""

@@ -36,6 +36,18 @@ def format_of(dtype: DType, *, state: bool = False) -> int:
     )
 
 
+def foundation() -> str:
+    """The `Values` type and its decoders. `EACH_FORMAT(X)` applies a macro to every format."""
+    each = " ".join(f"X({format}u)" for format in _every_format())
+    return f"#define EACH_FORMAT(X) {each}\n" + (PORTABLE / "values.h").read_text(encoding="utf-8")
+
+
+def _every_format() -> list[int]:
+    """The formats of weights, and of states."""
+    types = ir.dtypes.WEIGHT_TYPES
+    return sorted({format_of(dtype, state=state) for dtype in types for state in (False, True)})
+
+
 def has_layout(dtype: DType) -> bool:
     return dtype in _PLANES or dtype in (ir.I32, ir.F32, ir.F16, ir.BF16)
 

@@ -24,6 +24,7 @@ class Rule:
 
     lower: Callable[[Lowering, Node], None]
     attributes: tuple[str, ...] = ()
+    declines: Callable[[Node], str | None] = lambda node: None
 
 
 @dataclass(frozen=True)
@@ -48,14 +49,16 @@ class Lowering:
         self._heap = heap
         self._operands: dict[Tensor, Tensor] = {}
         self._tables: dict[bytes, View] = {}
+        self._counters: dict[int, View] = {}
         self._steps: list[Launch | Loop] = []
         self._scratch_used = 0
         self._node: Node
 
-    def launch(
-        self, kernel: Kernel | str, groups: Size, /, threads: int = 0, **arguments: Argument
-    ) -> None:
-        """Adds a launch of a kernel, or of the portable one with that name."""
+    def launch(self, kernel: Kernel | str, groups: Size, /, **arguments: Argument) -> None:
+        """Adds a launch of a kernel, or of the portable one with that name. The argument
+        `threads` sets the size of its work groups."""
+        threads = arguments.pop("threads", self.threads)
+        assert isinstance(threads, int)
         kernel = portable_kernels()[kernel] if isinstance(kernel, str) else kernel
         fields: list[View | int | float | None] = []
         for parameter in kernel.parameters:
@@ -65,12 +68,12 @@ class Lowering:
                 fields += self._fields(parameter.kind, arguments.pop(parameter.name))
         if arguments:
             raise TypeError(f"Kernel {kernel.name} has no parameter {', '.join(arguments)}.")
-        launch = Launch(kernel, self._node, groups, threads or self.threads, tuple(fields))
+        launch = Launch(kernel, self._node, groups, threads, tuple(fields))
         self._steps.append(launch)
 
     def each(self, kernel: Kernel | str, count: Size, /, **arguments: Argument) -> None:
         """A launch with a thread for each of `count` items, which is also passed as `count`."""
-        self.launch(kernel, count.tiles(self.threads), 0, count=count, **arguments)
+        self.launch(kernel, count.tiles(self.threads), count=count, **arguments)
 
     def scratch(self, nbytes: int) -> View:
         """Bytes that last until the node is done. They follow the buffers of a run."""
@@ -85,6 +88,18 @@ class Lowering:
         if data not in self._tables:
             self._tables[data] = self._heap.put(np.frombuffer(data, np.uint8))
         return self._tables[data]
+
+    def counters(self, count: int) -> View:
+        """Words that start as zeros, and that each launch must leave so."""
+        if count not in self._counters:
+            self._counters[count] = self._heap.put(np.zeros(4 * count, np.uint8))
+        return self._counters[count]
+
+    def values(self, tensor: Tensor) -> Values:
+        view = self.view(tensor)
+        state = isinstance(view.buffer, int)
+        groups = 0 if state else math.prod(tensor.type.bounds) // GROUP
+        return Values(view, format_of(tensor.dtype, state=state), groups)
 
     def lower(self, graph: Graph) -> list[Launch | Loop]:
         outer, self._steps = self._steps, []
@@ -110,12 +125,7 @@ class Lowering:
 
     def _fields(self, kind: str, argument: Argument) -> list[View | int | float]:
         if isinstance(argument, Tensor):
-            view = self.view(argument)
-            if kind != "Values":
-                return [view]
-            state = isinstance(view.buffer, int)
-            groups = 0 if state else math.prod(argument.type.bounds) // GROUP
-            argument = Values(view, format_of(argument.dtype, state=state), groups)
+            argument = self.values(argument) if kind == "Values" else self.view(argument)
         if isinstance(argument, Values):
             return [argument.view, argument.format, argument.groups]
         if isinstance(argument, Size):

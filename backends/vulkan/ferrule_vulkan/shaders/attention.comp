@@ -2,7 +2,7 @@
 // one KV head, and one split of the keys. Its lanes hold eight columns at a time, so a key or a
 // value is one coalesced read that serves every head. Blocks of keys are dealt to the splits by
 // their position, so a token's sums never depend on the rest of its batch.
-#include "paging.glsl"
+#include "paging.h"
 #include "pieces.glsl"
 #include "splits.h"
 #include "teams.glsl"
@@ -12,6 +12,7 @@
 const uint KEY_QUADS = 2u * ((KEY_WIDTH + 8u * LANES - 1u) / (8u * LANES));
 const uint VALUE_QUADS = 2u * ((VALUE_WIDTH + 8u * LANES - 1u) / (8u * LANES));
 
+Paging paging;
 vec4 queries[HEADS][KEY_QUADS];
 vec4 mixed[HEADS][VALUE_QUADS];
 float peaks[HEADS], totals[HEADS];
@@ -90,7 +91,8 @@ void take_keys(Sight sight, uint kv_head, uint first) {
   if (live) {
     at = clamp(wanted, sight.start, sight.end - 1u);
     [[unroll]] for (uint j = 0u; j < 4u; ++j) {
-      rows[j] = j > 0u && PAGE_SIZE % 4u == 0u ? rows.x : page_row(sight.sequence, kv_head, at[j]);
+      rows[j] = j > 0u && PAGE_SIZE % 4u == 0u ? rows.x
+                                               : page_row(paging, sight.sequence, kv_head, at[j]);
     }
     fetch(rows + at % PAGE_SIZE);
     score(scores);
@@ -118,18 +120,21 @@ void write_out(uint h, uint part, uint splits) {
   }
 }
 
-// With `only_lone`, the other tokens get zeros, and are left to the shader for prompts.
+// It takes only the `leading` tokens. With `only_lone`, those that are not lone get zeros, and are
+// left to the shader for prompts.
 KERNEL attention(In q, In sequences, In positions, In ends, In page_table, Values keys,
                  Values values, Out y, Out parts, Out tallies, Fault fault, Constant KEY_WIDTH,
                  Constant VALUE_WIDTH, Constant PAGE_SIZE, Constant HEADS, Constant LANES,
                  uint kv_heads, uint group, uint room, uint most_splits, uint only_lone,
-                 uint table_width, uint window, float scale, Size tokens, Size sequence_count,
-                 Size pages) {
-  if (tokens == 0u) return;
-  uint splits = split_count(tokens, room, most_splits);
-  uint item = item_id() / LANES, split = item % splits, token = item / splits % tokens;
-  uint bunches = (group + HEADS - 1u) / HEADS, bunch = item / splits / tokens;
-  if (group_id() * (THREADS / LANES) >= splits * tokens * kv_heads * bunches) return;
+                 uint table_width, uint window, float scale, Size leading, Size tokens,
+                 Size sequence_count, Size pages) {
+  READ_PAGING(paging);
+  uint taken = min(leading, tokens);
+  if (taken == 0u) return;
+  uint splits = split_count(taken, room, most_splits);
+  uint item = item_id() / LANES, split = item % splits, token = item / splits % taken;
+  uint bunches = (group + HEADS - 1u) / HEADS, bunch = item / splits / taken;
+  if (group_id() * (THREADS / LANES) >= splits * taken * kv_heads * bunches) return;
   uint kv_head = bunch / bunches, first_head = bunch % bunches * HEADS;
   uint heads = kv_head < kv_heads ? min(group - first_head, HEADS) : 0u;
   uint row = (token * kv_heads + kv_head) * group + first_head;
@@ -145,7 +150,8 @@ KERNEL attention(In q, In sequences, In positions, In ends, In page_table, Value
           float_quad(q, own, column_of(k) / 4u, KEY_WIDTH, KEY_WIDTH % 4u != 0u) * scale;
     }
   }
-  Sight sight = heads > 0u && (only_lone == 0u || is_lone(token)) ? sight_of(token) : BLIND;
+  Sight sight =
+      heads > 0u && (only_lone == 0u || is_lone(paging, token)) ? sight_of(paging, token) : blind();
   uint block = sight.start / BLOCK, blocks = (sight.end + BLOCK - 1u) / BLOCK;
   block += (split + splits - block % splits) % splits;
   uint turns = longest(block < blocks ? (blocks - block + splits - 1u) / splits : 0u);

@@ -42,7 +42,11 @@ void store_half(Out words, uint at, uint bits) {
   replace_bits(words, at / 2u, 0xffffu << shift, bits << shift);
 }
 
-float from_half(uint bits) { return unpackHalf2x16(bits).x; }
+// A driver may flush subnormal halves, and a fifth of some models' scales are.
+float from_half(uint bits) {
+  float small = float(bits & 0x3ffu) * as_float(0x33800000u | (bits & 0x8000u) << 16u);
+  return (bits & 0x7c00u) == 0u ? small : unpackHalf2x16(bits).x;
+}
 
 // Rounds to the nearest, ties to even. packHalf2x16 leaves the direction to the driver.
 uint to_half(float value) {

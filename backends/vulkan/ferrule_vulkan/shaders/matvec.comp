@@ -2,7 +2,7 @@
 // lanes read neighbouring pieces of each, one step ahead of their use. The tokens pass through
 // shared memory a chunk at a time. A norm costs no pass of its own: its gain is applied on the way
 // in, and its factor on the way out.
-#include "endings.glsl"
+#include "endings.h"
 #include "pieces.glsl"
 #include "teams.glsl"
 
@@ -96,7 +96,8 @@ void multiply(out vec4 sums[TOKENS], Values w, uint rows, uint row) {
 
 vec4 norm_factors() {
   if (NORMED == 0u) return vec4(1.0);
-  team_squares[thread_id() / LANES] = team_sum(squares);
+  vec4 own = team_sum(squares);
+  if (thread_id() % LANES == 0u) team_squares[thread_id() / LANES] = own;
   barrier();
   vec4 total = vec4(0.0);
   for (uint team = 0u; team < TEAMS; ++team) total += team_squares[team];

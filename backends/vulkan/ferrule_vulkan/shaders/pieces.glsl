@@ -36,6 +36,7 @@ shared float levels[16];
 // The whole work group must call this before it decodes a format that may have a codebook.
 void prepare_levels(uint format) {
   if (!has_codebook(format)) return;
+  barrier();
   if (thread_id() < 16u) levels[thread_id()] = float(level(thread_id())) - zero_of(format);
   barrier();
 }
@@ -90,9 +91,12 @@ float add_dot(float total, vec4 a, vec4 b) {
   return fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, fma(a.x, b.x, total))));
 }
 
+#if CORES
+
+// A conversion, because some drivers truncate in packHalf2x16.
 uvec4 as_halves(vec4 first, vec4 second) {
-  return uvec4(packHalf2x16(first.xy), packHalf2x16(first.zw), packHalf2x16(second.xy),
-               packHalf2x16(second.zw));
+  return uvec4(packFloat2x16(f16vec2(first.xy)), packFloat2x16(f16vec2(first.zw)),
+               packFloat2x16(f16vec2(second.xy)), packFloat2x16(f16vec2(second.zw)));
 }
 
 // Quads k and k + 1 of a piece, as halves.
@@ -100,3 +104,5 @@ uvec4 piece_halves(Group piece, uint format, bool ragged, uint k) {
   if (format == F16 && !ragged) return piece.low;
   return as_halves(piece_quad(piece, format, ragged, k), piece_quad(piece, format, ragged, k + 1u));
 }
+
+#endif

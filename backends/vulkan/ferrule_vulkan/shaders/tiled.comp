@@ -1,10 +1,13 @@
-// Many tokens times a matrix, in f32, on any device. A work group of 16 x 16 threads decodes each
-// weight once for a tile of tokens, 32 columns at a time, and a thread keeps its sums in registers.
-#include "endings.glsl"
+// Many tokens times a matrix, in f32, on any device. A work group of SIDE x SIDE threads decodes
+// each weight once for a tile of tokens, 32 columns at a time, and a thread keeps its sums in
+// registers.
+#include "endings.h"
 #include "tile_rows.glsl"
 
-const uint OWN_ROWS = TILE_ROWS / 16u;
-const uint OWN_TOKENS = TILE_TOKENS / 16u;
+#define SIDE 16u
+
+const uint OWN_ROWS = TILE_ROWS / SIDE;
+const uint OWN_TOKENS = TILE_TOKENS / SIDE;
 
 // Eight quads and a spare, which keeps neighbouring rows on different banks.
 shared vec4 weight_tile[TILE_ROWS][9];
@@ -36,14 +39,16 @@ void stage(uint step) {
   }
 }
 
+// It does nothing unless there are from `fewest` to `most` tokens.
 KERNEL tiled(In x, In other, Values w, Out y, Constant RAGGED, Constant TILE_ROWS,
-             Constant TILE_TOKENS, uint ending, uint rows, uint width, Size tokens) {
+             Constant TILE_TOKENS, uint ending, uint rows, uint width, uint fewest, uint most,
+             Size tokens) {
   uint batches = (tokens + TILE_TOKENS - 1u) / TILE_TOKENS;
-  if (batches == 0u) return;
+  if (tokens < fewest || tokens > most) return;
   uint first_row = group_id() / batches * TILE_ROWS;
   uint first_token = group_id() % batches * TILE_TOKENS;
   if (first_row >= rows) return;
-  uint own_row = thread_id() % 16u, own_token = thread_id() / 16u;
+  uint own_row = thread_id() % SIDE, own_token = thread_id() / SIDE;
 
   float sums[OWN_TOKENS][OWN_ROWS];
   [[unroll]] for (uint t = 0u; t < OWN_TOKENS; ++t) {
@@ -60,10 +65,10 @@ KERNEL tiled(In x, In other, Values w, Out y, Constant RAGGED, Constant TILE_ROW
     [[dont_unroll]] for (uint k = 0u; k < 8u; ++k) {
       vec4 quads[OWN_TOKENS];
       [[unroll]] for (uint t = 0u; t < OWN_TOKENS; ++t) {
-        quads[t] = token_tile[own_token + 16u * t][k];
+        quads[t] = token_tile[own_token + SIDE * t][k];
       }
       [[unroll]] for (uint r = 0u; r < OWN_ROWS; ++r) {
-        vec4 weights = weight_tile[own_row + 16u * r][k];
+        vec4 weights = weight_tile[own_row + SIDE * r][k];
         [[unroll]] for (uint t = 0u; t < OWN_TOKENS; ++t) {
           sums[t][r] = add_dot(sums[t][r], weights, quads[t]);
         }
@@ -73,7 +78,7 @@ KERNEL tiled(In x, In other, Values w, Out y, Constant RAGGED, Constant TILE_ROW
   }
   [[unroll]] for (uint t = 0u; t < OWN_TOKENS; ++t) {
     [[unroll]] for (uint r = 0u; r < OWN_ROWS; ++r) {
-      uint token = first_token + own_token + 16u * t, row = first_row + own_row + 16u * r;
+      uint token = first_token + own_token + SIDE * t, row = first_row + own_row + SIDE * r;
       uint at = token * rows + row;
       if (token < tokens && row < rows) store_float(y, at, finish(ending, sums[t][r], other, at));
     }

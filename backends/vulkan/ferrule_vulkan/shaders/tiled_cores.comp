@@ -1,8 +1,10 @@
 // Many tokens times a matrix, on matrix cores. Weights are decoded to halves in shared memory, 32
 // columns at a time, while the next 32 load. Four subgroups each keep a quarter of the tile's sums.
 #include "cooperative.glsl"
-#include "endings.glsl"
+#include "endings.h"
 #include "tile_rows.glsl"
+
+#define WORKERS 4u  // Subgroups, two by two.
 
 const uint DOWN = TILE_TOKENS / 2u / M;
 const uint ACROSS = TILE_ROWS / 2u / N;
@@ -11,7 +13,7 @@ const uint ACROSS = TILE_ROWS / 2u / N;
 const uint STRIDE = 5u;
 shared uvec4 weight_tile[TILE_ROWS * STRIDE];
 shared uvec4 token_tile[TILE_TOKENS * STRIDE];
-shared float spilled[4u * M * N];
+shared float spilled[WORKERS * M * N];
 
 const uint OWN_EIGHTS = (TILE_TOKENS * 4u + THREADS - 1u) / THREADS;
 uvec4 eights[OWN_EIGHTS];
@@ -52,11 +54,12 @@ void write_out(Sums sums, uint first_token, uint first_row) {
   subgroup_sync();
 }
 
+// It does nothing unless there are from `fewest` to `most` tokens.
 KERNEL tiled_cores(In halves, In factors, In other, Values w, Out y, Constant RAGGED,
                    Constant TILE_ROWS, Constant TILE_TOKENS, Constant M, Constant N, Constant K,
-                   uint ending, uint rows, uint width, Size tokens) {
+                   uint ending, uint rows, uint width, uint fewest, uint most, Size tokens) {
   uint batches = (tokens + TILE_TOKENS - 1u) / TILE_TOKENS, steps = (width + 31u) / 32u;
-  if (batches == 0u) return;
+  if (tokens < fewest || tokens > most) return;
   uint first_row = group_id() / batches * TILE_ROWS;
   uint first_token = group_id() % batches * TILE_TOKENS;
   if (first_row >= rows) return;
@@ -77,11 +80,11 @@ KERNEL tiled_cores(In halves, In factors, In other, Values w, Out y, Constant RA
     [[dont_unroll]] for (uint k = 0u; k < 4u; k += K / 8u) {
       Left left[DOWN];
       [[unroll]] for (uint d = 0u; d < DOWN; ++d) {
-        coopMatLoad(left[d], token_tile, (own_token + d * M) * STRIDE + k, STRIDE, BY_ROWS);
+        load_left(left[d], token_tile, (own_token + d * M) * STRIDE + k, STRIDE, BY_ROWS);
       }
       [[unroll]] for (uint a = 0u; a < ACROSS; ++a) {
         Right right;
-        coopMatLoad(right, weight_tile, (own_row + a * N) * STRIDE + k, STRIDE, BY_COLUMNS);
+        load_right(right, weight_tile, (own_row + a * N) * STRIDE + k, STRIDE, BY_COLUMNS);
         [[unroll]] for (uint d = 0u; d < DOWN; ++d) {
           sums[d][a] = coopMatMulAdd(left[d], right, sums[d][a]);
         }

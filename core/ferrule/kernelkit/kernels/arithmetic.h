@@ -47,6 +47,15 @@ FUNCTION uint combine(uint op, uint a, uint b) {
 
 FUNCTION float silu(float x) { return x / (1.0f + exp(-x)); }
 
+// 0 for a step so small that its inverse would overflow.
+FUNCTION float inverse_of(float scale) { return scale > 1.0e-38f ? 1.0f / scale : 0.0f; }
+
+// As the reference quantizer does: halves round away from zero.
+FUNCTION uint code_of(float value, float inverse) {
+  float size = floor(fabs(value * inverse) + 0.5f);
+  return to_uint(to_int(value < 0.0f ? -size : size)) & 255u;
+}
+
 // Gives every thread the result for its team: `team` neighbours, a power of two. The whole work
 // group must call it.
 FUNCTION uint reduce_team(Shared board, uint op, uint team, uint bits) {
@@ -66,4 +75,14 @@ FUNCTION uint reduce_team(Shared board, uint op, uint team, uint bits) {
 
 FUNCTION float sum_team(Shared board, uint team, float value) {
   return as_float(reduce_team(board, ADD, team, as_uint(value)));
+}
+
+// What a norm multiplies a row by. The whole work group must call it.
+FUNCTION float norm_factor(Shared board, In x, uint first, uint width, float eps) {
+  float squares = 0.0f;
+  for (uint i = thread_id(); i < width; i += THREADS) {
+    float value = load_float(x, first + i);
+    squares += value * value;
+  }
+  return 1.0f / sqrt(sum_team(board, THREADS, squares) / to_float(width) + eps);
 }

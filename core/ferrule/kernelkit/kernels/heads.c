@@ -1,4 +1,5 @@
 // Kernels over [tokens, heads, width]: rotary positions, and writes to a paged pool.
+#include "arithmetic.h"
 
 STRUCT(Head) {
   In x;
@@ -45,16 +46,10 @@ KERNEL rope(In x, In cosines, In sines, Out y, uint heads, uint width, uint pair
   store_float(y, at, turned(head, at % width));
 }
 
-// As the reference quantizer does: halves round away from zero.
-FUNCTION uint code_of(float value, float inverse) {
-  float size = floor(fabs(value * inverse) + 0.5f);
-  return to_uint(to_int(value < 0.0f ? -size : size)) & 255u;
-}
-
 FUNCTION void store_q8_0(Out pool, uint block, Head head, uint column) {
   float peak = 0.0f;
   for (uint i = 0u; i < 32u; ++i) peak = fmax(peak, fabs(turned(head, column + i)));
-  float scale = peak / 127.0f, inverse = scale > 0.0f ? 1.0f / scale : 0.0f;
+  float scale = peak / 127.0f, inverse = inverse_of(scale);
   store_half(pool, 17u * block, to_half(scale));
   for (uint i = 0u; i < 16u; ++i) {
     uint low = code_of(turned(head, column + 2u * i), inverse);

@@ -33,12 +33,7 @@ KERNEL product(In x, Values w, Out y, Shared board, uint team, uint width, uint 
 KERNEL rms_norm(In x, In gain, Out y, Shared board, float eps, Size width, Size rows) {
   if (group_id() >= rows) return;
   uint first = group_id() * width;
-  float squares = 0.0f;
-  for (uint i = thread_id(); i < width; i += THREADS) {
-    float value = load_float(x, first + i);
-    squares += value * value;
-  }
-  float factor = 1.0f / sqrt(sum_team(board, THREADS, squares) / to_float(width) + eps);
+  float factor = norm_factor(board, x, first, width, eps);
   for (uint i = thread_id(); i < width; i += THREADS) {
     store_float(y, first + i, load_float(x, first + i) * factor * load_float(gain, i));
   }
@@ -75,11 +70,12 @@ KERNEL top_k(In x, Out y, Shared board, uint width, uint k, Size rows) {
 
 // Joins the parts of an attention that was split by keys: at most one part for each thread. A part
 // has `width` unnormalized values, and in `tallies` its largest score and its sum of weights. One
-// that saw no key has a sum of 0, and its values are never read. With one split there is no work.
+// that saw no key has a sum of 0, and its values are never read. Only `leading` tokens have parts.
+// With one split there is no work.
 KERNEL join_splits(In parts, In tallies, Out y, Shared board, uint room, uint most_splits,
-                   uint heads, uint width, Size tokens) {
-  uint splits = split_count(tokens, room, most_splits);
-  if (group_id() >= tokens * heads || splits == 1u) return;
+                   uint heads, uint width, Size leading, Size tokens) {
+  uint taken = leading < tokens ? leading : tokens, splits = split_count(taken, room, most_splits);
+  if (group_id() >= taken * heads || splits == 1u) return;
   uint split = thread_id(), first = group_id() * splits;
   float total = split < splits ? load_float(tallies, 2u * (first + split) + 1u) : 0.0f;
   bool used = as_uint(total) != 0u;

@@ -68,8 +68,8 @@ FUNCTION Group load_group(Values v, uint index) {
   Group group;
   group.index = index;
   group.low = load4(v.words, index);
-  group.high = group.low;
-  group.scales = group.low;
+  group.high.x = group.high.y = group.high.z = group.high.w = 0u;
+  group.scales = group.high;
   if (bits == 8u) group.high = load4(v.words, v.groups + index);
   if (bits == 5u) group.high.x = load(v.words, 4u * v.groups + index);
   if (bits == 6u) {

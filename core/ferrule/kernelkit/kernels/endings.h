@@ -5,7 +5,7 @@
 #define ADDED 1u  // Adds a residual.
 #define GATED 2u  // Multiplies by the SiLU of a gate.
 
-float finish(uint ending, float product, In other, uint at) {
+FUNCTION float finish(uint ending, float product, In other, uint at) {
   if (ending == ADDED) return product + load_float(other, at);
   return ending == GATED ? product * silu(load_float(other, at)) : product;
 }
