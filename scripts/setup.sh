@@ -8,7 +8,6 @@ BUILT_FROM=(
     "$ROOT"/pyproject.toml
     "$ROOT"/backends/{,*/}CMakeLists.txt
     "$ROOT"/backends/cpu/native
-    "$ROOT"/backends/cuda/ferrule_cuda/{kernels,{build,features,source,variants}.py}
     "$ROOT"/backends/vulkan/ferrule_vulkan/{shaders,glsl.py,build.py}
     "$ROOT"/core/ferrule/kernelkit/{kernels,kernel.py,layouts.py}
 )
