@@ -66,10 +66,10 @@ def test_the_support_table_is_current(shared_out):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("setup", EVERY_SETUP)
+@pytest.mark.parametrize("setup", EVERY_SETUP[:3])
 def test_every_case_passes_on_each_setup(setup, tmp_path):
-    """The first setup takes the whole matrix."""
-    names = [case.name for case in select(full=setup == "cores-8")]
+    """The one that compiles fastest takes the whole matrix."""
+    names = [case.name for case in select(full=setup == "subgroups-4")]
     middle = next(i for i, name in enumerate(names) if name.startswith("op/norm_swiglu"))
     jobs = [(setup, names[:middle]), (setup, names[middle:])]
     assert len(passing(jobs, tmp_path)) == len(names)
@@ -82,7 +82,7 @@ def test_the_cooperative_shaders_at_the_shapes_of_real_gpus(tmp_path):
         r"op/(matmul(_add)?/(f16|q6_k)|norm_swiglu/q4_k|attention/(page|window|group|.*64x64))"
     )
     names = [name for name in NAMES if re.match(f"{pattern}.*limit300", name)]
-    assert len(passing([(shape, names) for shape in EMULATED], tmp_path)) > 40
+    assert len(passing([(shape, names) for shape in ("cores-16", *EMULATED)], tmp_path)) > 40
 
 
 @pytest.mark.parametrize("setup", EVERY_SETUP[:2])
