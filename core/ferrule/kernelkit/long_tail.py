@@ -10,6 +10,7 @@ from ferrule.ir import Node, Tensor
 from ferrule.kernelkit.kernel import PORTABLE, read_defines
 from ferrule.kernelkit.launch import Size
 from ferrule.kernelkit.lowering import Argument, Lowering, Rule
+from ferrule.kernelkit.selection import lower_top_k
 
 _VALUES_PER_THREAD = 8
 
@@ -89,12 +90,6 @@ def _reduce(kit: Lowering, node: Node) -> None:
     kit.launch(
         "reduce", groups, x=x, y=y, op=op, team=team, count=_count(y), terms=length, inner=inner
     )
-
-
-def _top_k(kit: Lowering, node: Node) -> None:
-    (x,), (y,) = node.inputs, node.outputs
-    rows = Size.of(*x.shape[:-1])
-    kit.launch("top_k", rows, x=x, y=y, rows=rows, width=x.width, k=node.attrs["k"])
 
 
 def _matmul(kit: Lowering, node: Node) -> None:
@@ -213,7 +208,7 @@ LONG_TAIL = {
     "rope": Rule(_rope, ("adjacent", "offset")),
     "rope_write": Rule(_store, ("adjacent", "offset")),
     "swiglu": Rule(_swiglu),
-    "top_k": Rule(_top_k, ("k",)),
+    "top_k": Rule(lower_top_k, ("k",)),
     "transpose": Rule(_transpose, ("axes",)),
     "where": Rule(_where),
 }

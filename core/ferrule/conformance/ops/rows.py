@@ -63,10 +63,35 @@ def special_top_k(rng: Generator) -> Trial:
     return s.trial(ir.top_k(s.given(_SPECIAL), k=3))
 
 
+def vocabulary_top_k(rng: Generator, values: str) -> Trial:
+    """Rows as long as a model's logits, of a length that no tile divides."""
+    s, width = Sketch(rng), 50257
+    x = rng.normal(0, 3, (2, width))
+    if values == "ties":
+        x[0], x[1] = x[0].round(), 0.0 * x[1]  # Zeros of both signs.
+    elif values == "special":
+        x[0, rng.choice(width, 90, replace=False)] = np.repeat([np.nan, np.inf, -np.inf], 30)
+        x[1] = np.nan
+        x[1, rng.choice(width, 40, replace=False)] = np.repeat([-np.inf, -1], 20)
+    else:  # The winners crowd together: at the end, or a fixed stride apart.
+        x[0].sort()
+        x[1, np.arange(width) % 3144 < 8] += 100
+    return s.trial(ir.top_k(s.given(x), k=128))
+
+
+def most_top_k(rng: Generator) -> Trial:
+    """Nearly a whole sort, and more results than a work group has threads."""
+    s = Sketch(rng)
+    x = s.given(np.where(rng.random((2, 700)) < 0.1, np.nan, rng.integers(-99, 99, (2, 700))))
+    return s.trial(ir.top_k(x, k=300), ir.top_k(x, k=700))
+
+
 FAMILIES = [
     Family("op/top_k", top_k, {"width": (1, 23, 288), "limit": LIMITS, "values": ("any", "ties")}),
     Family("op/top_k/long", long_top_k, {}),
     Family("op/top_k/special", special_top_k, {}),
+    Family("op/top_k/vocabulary", vocabulary_top_k, {"values": ("ties", "special", "crowded")}),
+    Family("op/top_k/most", most_top_k, {}),
 ]
 for _name in ("reduce_sum", "reduce_max"):
     FAMILIES += [

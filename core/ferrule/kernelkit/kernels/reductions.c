@@ -39,35 +39,6 @@ KERNEL rms_norm(In x, In gain, Out y, Shared board, float eps, Size width, Size 
   }
 }
 
-// An integer in the order of the floats, with NaN lowest and both zeros equal.
-FUNCTION int standing(uint bits) {
-  if (is_nan(bits)) return to_int(LOWEST_INT);
-  return to_int(bits >= LOWEST_INT ? LOWEST_INT - bits : bits);
-}
-
-// Round n finds the best value that comes after round n - 1's, so nothing is marked or sorted.
-KERNEL top_k(In x, Out y, Shared board, uint width, uint k, Size rows) {
-  if (group_id() >= rows) return;
-  int bar = 0x7fffffff;
-  uint taken = 0u;
-  for (uint n = 0u; n < k; ++n) {
-    int best = to_int(LOWEST_INT);
-    uint place = width;
-    for (uint i = thread_id(); i < width; i += THREADS) {
-      int value = standing(load(x, group_id() * width + i));
-      bool left = value < bar || (value == bar && i > taken);
-      if (left && (value > best || place == width)) {
-        best = value;
-        place = i;
-      }
-    }
-    bar = to_int(reduce_team(board, MAXIMUM + INTEGERS, THREADS, to_uint(best)));
-    taken =
-        width - reduce_team(board, MAXIMUM + INTEGERS, THREADS, best == bar ? width - place : 0u);
-    if (thread_id() == 0u) store(y, group_id() * k + n, taken);
-  }
-}
-
 // Joins the parts of an attention that was split by keys: at most one part for each thread. A part
 // has `width` unnormalized values, and in `tallies` its largest score and its sum of weights. One
 // that saw no key has a sum of 0, and its values are never read. Only `leading` tokens have parts.
