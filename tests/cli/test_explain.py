@@ -8,6 +8,7 @@ import pytest
 from ferrule import ir, runtime
 from ferrule.cli.explanation.timing import Step, chrome_trace
 from ferrule.cli.terminal import size
+from ferrule.engine.selection import CANDIDATES
 from ferrule.scheduler.trace import Span
 from tests.models.tiny import VOCABULARY, random_ids, write_llama
 from tests.plugin.fakes import FakeBackend, MeteredBackend, install, metered_host, without
@@ -130,8 +131,8 @@ def test_the_trace_has_each_kernel_and_transfer(ferrule, monkeypatch, deep, tmp_
             for track in ("host:0 kernels", "fake:0")
         )
         assert [kernel["name"] for kernel in kernels].count("attention") == 16
-        assert [e["cat"] for e in on_device] == ["transfer"] * 9 + ["stage", "transfer"]
-        assert on_device[-1]["args"] == {"bytes": 4 * VOCABULARY}
+        assert [e["cat"] for e in on_device] == ["transfer"] * 9 + ["stage"] + ["transfer"] * 2
+        assert [e["args"] for e in on_device[-2:]] == [{"bytes": 4 * CANDIDATES}] * 2
     written = [e["args"]["bytes"] for e in slices["fake:0"] if e["name"].startswith("write")]
     assert written == device.called("write")[-len(written) :]
     calls = {tuple(row[:3]): row[3] for row in section(outcome.out, "Kernel times")}

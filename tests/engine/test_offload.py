@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from ferrule import BackendError, runtime
+from ferrule.engine.selection import CANDIDATES
 from tests.models.tiny import VOCABULARY, random_ids, write_llama
 from tests.plugin.fakes import FakeBackend, MeteredBackend, install, metered_host, without
 
@@ -61,9 +62,9 @@ def test_half_and_half_is_two_stages(monkeypatch, path, tokens):
     with load(path, gpu_layers=2) as model:
         model.generate(IDS[:tokens], max_tokens=1)
     assert device.counts()["run"] == host.counts()["run"] == 1
-    # The hidden state and the rotary tables cross; then only the logits come back.
+    # The hidden state and the rotary tables cross; then only the candidates come back.
     assert sorted(host.called("read")) == [tokens * 16 * 4] * 2 + [tokens * WIDTH * 4]
-    assert device.called("read") == [VOCABULARY * 4]
+    assert device.called("read") == [CANDIDATES * 4] * 2
 
 
 def test_one_device_writes_runs_once_and_reads(monkeypatch, path):
@@ -72,7 +73,12 @@ def test_one_device_writes_runs_once_and_reads(monkeypatch, path):
     with load(path) as model:
         device.calls.clear()
         model.generate([1], max_tokens=1)
-    assert [method for method, _ in device.calls] == ["write"] * 7 + ["run", "read", "close"]
+    assert [method for method, _ in device.calls] == ["write"] * 7 + [
+        "run",
+        "read",
+        "read",
+        "close",
+    ]
 
 
 def test_each_side_fuses_and_decomposes_for_itself(monkeypatch, path, expected):

@@ -39,7 +39,8 @@ def test_a_step_is_one_submission_of_at_most_ten_dispatches_a_layer(tmp_path, sp
             counts = spy.counts()
         assert counts["vkQueueSubmit"] == counts["vkQueueWaitIdle"] == 1
         assert not [name for name in counts if "Dispatch" in name or "Create" in name]
-        assert counts["vkCmdCopyBuffer"] == 8  # Seven inputs before the work, and the logits after.
+        # Seven inputs before the work, and the candidates' ids and logits after.
+        assert counts["vkCmdCopyBuffer"] == 9
         assert not recorded["vkCmdCopyBuffer"] and not recorded["vkCmdDispatchIndirect"]
         assert recorded["vkCmdPipelineBarrier"] < recorded["vkCmdDispatch"]
         return recorded["vkCmdDispatch"]
@@ -78,5 +79,5 @@ def test_a_trace_has_each_dispatch(tmp_path):
     command = "explain", path, "--backend=vulkan", "--trace", trace
     subprocess.run([sys.executable, "-m", "ferrule", *command], check=True)
     events = json.loads(trace.read_text())["traceEvents"]
-    for kernel in ("matvec", "tiled", "attention", "join_splits", "store_rows"):
+    for kernel in ("matvec", "tiled", "attention", "join_splits", "store_rows", "merge_piles"):
         assert sum(event.get("dur", 0) for event in events if event["name"] == kernel) > 0

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 
 from ferrule import ir
 from ferrule.engine.options import KV_TYPES, LoadOptions
-from ferrule.errors import GraphError, InputError, ModelError
+from ferrule.engine.selection import CANDIDATES, select
+from ferrule.errors import BackendError, DeviceLostError, GraphError, InputError, ModelError
 from ferrule.ir import I32, Dim, DType, Graph, Tensor
 from ferrule.models import find_architecture
 from ferrule.nn import Network, Settings, Weights
+from ferrule.scheduler import Scheduler
 from ferrule.weights import Checkpoint
 
 PAGE_SIZE = 32
@@ -58,14 +60,46 @@ class PagedStep:
         return self.updates[-1]
 
 
-def step_graph(network: Network, layout: CacheLayout, tokens: int, outputs: int) -> Graph:
-    """A step of up to `tokens` tokens, of which up to `outputs` get logits."""
+def step_graph(
+    network: Network, layout: CacheLayout, tokens: int, outputs: int, selects: bool = False
+) -> Graph:
+    """A step of up to `tokens` tokens, of which up to `outputs` get logits: all of them, or if it
+    `selects`, those of a few candidates."""
+    wanted, updates = _wanted_rows(network, layout, tokens, outputs)
+    logits = network.logits(wanted)
+    return Graph(select(logits) if selects else {"logits": logits}, updates)
+
+
+def can_select(network: Network, layout: CacheLayout, scheduler: Scheduler, outputs: int) -> bool:
+    """Whether the head and the selection both run away from the host. If not, there is no copy
+    for a selection to save."""
+
+    def off_host(logits: Tensor) -> bool:
+        try:
+            (outline,) = scheduler.outline(Graph(select(logits)))
+        except DeviceLostError:
+            raise
+        except BackendError:  # An op is declined, and may not or cannot fall back.
+            return False
+        return not any(stage.device.host for stage in outline.stages)
+
+    # The selection alone comes first, since that settles it for the host with no layer traced.
+    logits = ir.input("scores", [Dim("outputs", outputs), network.vocabulary])
+    if network.vocabulary <= CANDIDATES or not off_host(logits):
+        return False
+    wanted, _ = _wanted_rows(network, layout, outputs, outputs)
+    return off_host(network.logits(ir.input("hidden", wanted.shape)))
+
+
+def _wanted_rows(
+    network: Network, layout: CacheLayout, tokens: int, outputs: int
+) -> tuple[Tensor, list[Tensor]]:
+    """The hidden states that go to the head, and the updates to the cache."""
     batch = Dim("tokens", tokens)
     # Every sequence in a step wants logits, but for one whose prompt is not finished.
     step = PagedStep(batch, Dim("sequences", min(tokens, outputs + 1)), layout)
     hidden = network.hidden(network.embed(ir.input("tokens", [batch], I32)), step)
-    wanted = ir.gather(hidden, ir.input("rows", [Dim("outputs", outputs)], I32))
-    return Graph({"logits": network.logits(wanted)}, step.updates)
+    return ir.gather(hidden, ir.input("rows", [Dim("outputs", outputs)], I32)), step.updates
 
 
 def load_network(checkpoint: Checkpoint) -> Network:

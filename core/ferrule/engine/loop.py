@@ -14,14 +14,11 @@ from ferrule.engine.graphs import cache_layout
 from ferrule.engine.options import LoadOptions
 from ferrule.engine.request import Request
 from ferrule.engine.results import Piece, Result
-from ferrule.engine.runner import MAX_OUTPUTS, Chunk, Runner, Tokens
+from ferrule.engine.runner import MAX_ACTIVE, MAX_OUTPUTS, Chunk, Runner, Tokens
 from ferrule.errors import ContextError, InputError
 from ferrule.ir import Array
 from ferrule.nn import Network
 from ferrule.scheduler import Guard, Scheduler
-
-_MAX_ACTIVE = 32
-"""Sequences that hold cache pages at once. The rest of a batch waits its turn."""
 
 
 class Engine:
@@ -101,7 +98,7 @@ class Engine:
         active: list[Request] = []
         try:
             while waiting or active:
-                while waiting and len(active) < _MAX_ACTIVE:
+                while waiting and len(active) < MAX_ACTIVE:
                     active.append(waiting.popleft())
                 self._step(active)
                 for request in active:
@@ -118,18 +115,22 @@ class Engine:
         what room is left."""
         started, room = time.perf_counter(), self._chunk
         batch: list[tuple[Request, bool]] = []
-        chunks = []
+        chunks, select = [], True
         for request in active:
             if not room:
                 break
             count = min(request.pending, room)
             room -= count
-            chunks.append(Chunk(request.sequence, count, int(count == request.pending)))
+            samples = count == request.pending
+            select &= request.sampler.takes_candidates or not samples
+            chunks.append(Chunk(request.sequence, count, int(samples)))
             batch.append((request, request.decoding))
-        rows = iter(self.guard.call(self._runner.step, chunks))
+        outputs, row = self.guard.call(self._runner.run, chunks, select), 0
         for request, _ in batch:
             if not request.pending:
-                request.advance(next(rows))
+                ids = outputs["ids"][row] if "ids" in outputs else None
+                request.advance(outputs["logits"][row], ids)
+                row += 1
         seconds = time.perf_counter() - started
         for request, decoding in batch:
             if decoding:

@@ -25,7 +25,7 @@ class Request:
             context, len(prompt) + (context if options.max_tokens is None else options.max_tokens)
         )
         self.finish_reason: FinishReason | None = "length" if len(prompt) >= self._limit else None
-        self._sampler = Sampler(options)
+        self.sampler = Sampler(options)
         self._stream = TextStream(tokenizer, options.stop or ()) if tokenizer else None
         self._end_tokens = tokenizer.end_tokens if tokenizer and not options.ignore_eos else ()
         self.prompt_seconds = self.decode_seconds = 0.0
@@ -39,9 +39,13 @@ class Request:
     def decoding(self) -> bool:
         return len(self.sequence.ids) > self._prompt_tokens
 
-    def advance(self, logits: Array) -> None:
+    def advance(self, logits: Array, candidates: Array | None) -> None:
+        """`logits` are those of `candidates`, or with None, of every token."""
         ids = self.sequence.ids
-        token = self._sampler.pick(logits, ids)
+        if candidates is None:
+            token = self.sampler.pick(logits, ids)
+        else:
+            token = self.sampler.pick_among(candidates, logits, ids)
         if token in self._end_tokens:
             return self._finish("stop")
         ids.append(token)

@@ -7,13 +7,17 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ferrule.engine.graphs import PAGE_SIZE, PAGES, CacheLayout, step_graph
+from ferrule.engine.graphs import PAGE_SIZE, PAGES, CacheLayout, can_select, step_graph
+from ferrule.engine.selection import selection_inputs
 from ferrule.ir import Array
 from ferrule.nn import Network
 from ferrule.scheduler import Plan, Scheduler
 
 MAX_OUTPUTS = 128
 """The most rows of logits in a step. It bounds the arena, since a row is the whole vocabulary."""
+
+MAX_ACTIVE = 32
+"""Sequences that hold cache pages at once. The rest of a batch waits its turn."""
 
 _SMALL_BATCH = 16
 _FIRST_PAGES = 32
@@ -47,13 +51,20 @@ class Runner:
         self._chunk = chunk
         self._free: list[int] = []
         self._pages = 0
+        self._selects: dict[int, bool] = {}
         self._grow(first_pages(layout))
-        self._plan(1, 1)
-        self._plan(chunk, 1)
-        self._plan(1, 1)  # It is planned anew if the prefill plan moved the cache to the host.
+        # The plans of the default options. The first is planned anew if the prefill plan moves the
+        # cache to the host.
+        for tokens in (1, chunk, 1):
+            self._plan(tokens, 1, self._can_select(1))
 
     def step(self, chunks: Sequence[Chunk]) -> Array:
         """Gives the logits that the chunks want, in order."""
+        return self.run(chunks, select=False)["logits"]
+
+    def run(self, chunks: Sequence[Chunk], select: bool) -> dict[str, Array]:
+        """Gives a row of "logits" for each that the chunks want. With `select`, and a device that
+        can, they are those of the candidates alone, and "ids" has their tokens."""
         tokens: list[int] = []
         rows: list[int] = []
         sequences: list[int] = []
@@ -73,10 +84,17 @@ class Runner:
         columns = np.array([tokens, sequences, positions, slots], np.int32)
         inputs = dict(zip(("tokens", "sequences", "positions", "slots"), columns, strict=True))
         inputs.update(ends=columns[2] + 1, page_table=table, rows=np.array(rows, np.int32))
-        logits = self._scheduler.run(self._plan(len(tokens), len(rows)), inputs)["logits"]
+        # Plans are keyed on the buckets of these two counts, and never on the cache's length.
+        most_tokens = _bucket(len(tokens), self._chunk)
+        most_rows = _bucket(len(rows), min(most_tokens, MAX_OUTPUTS))
+        sampled = min(most_rows, MAX_ACTIVE)
+        if select := select and self._can_select(sampled):
+            most_rows = sampled
+            inputs.update(selection_inputs(len(rows), most_rows))
+        outputs = self._scheduler.run(self._plan(most_tokens, most_rows, select), inputs)
         for chunk in chunks:
             chunk.sequence.cached += chunk.count
-        return logits
+        return outputs
 
     def release(self, sequence: Tokens) -> None:
         """Needs no lock, so a dropped stream may call it from any thread, at any moment."""
@@ -101,14 +119,18 @@ class Runner:
         added, self._pages = range(self._pages, pages), pages
         self._free.extend(reversed(added))
 
-    def _plan(self, tokens: int, outputs: int) -> Plan:
-        """Plans are keyed on the buckets of these two counts, and never on the cache's length."""
-        network, tokens = self._network, _bucket(tokens, self._chunk)
+    def _can_select(self, outputs: int) -> bool:
+        if outputs not in self._selects:
+            assert self._network
+            self._selects[outputs] = can_select(
+                self._network, self._layout, self._scheduler, outputs
+            )
+        return self._selects[outputs]
+
+    def _plan(self, tokens: int, outputs: int, selects: bool) -> Plan:
+        network, key = self._network, (tokens, outputs, selects)
         assert network
-        outputs = _bucket(outputs, min(tokens, MAX_OUTPUTS))
-        return self._scheduler.plan(
-            (tokens, outputs), lambda: step_graph(network, self._layout, tokens, outputs)
-        )
+        return self._scheduler.plan(key, lambda: step_graph(network, self._layout, *key))
 
 
 def first_pages(layout: CacheLayout) -> int:

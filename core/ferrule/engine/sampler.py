@@ -12,6 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ferrule.engine.options import GenerationOptions
+from ferrule.engine.selection import CANDIDATES
 from ferrule.errors import InputError, ModelError
 from ferrule.ir import Array
 
@@ -31,6 +32,8 @@ class Sampler:
         self._penalizes = options.repeat_last_n > 0 and (
             options.repeat_penalty != 1 or options.presence_penalty or options.frequency_penalty
         )
+        self.takes_candidates = self._reach() <= CANDIDATES
+        """Whether `pick_among` is sure to give what `pick` would."""
 
     def pick(self, logits: Array, history: Sequence[int]) -> int:
         """The token that follows `history`. `logits` is changed."""
@@ -38,22 +41,50 @@ class Sampler:
             logits[self._biased] += self._bias
         if self._penalizes:
             self._penalize(logits, history[-self._options.repeat_last_n :])
+        return self._draw(logits, len(history))
+
+    def pick_among(self, ids: Array, logits: Array, history: Sequence[int]) -> int:
+        """`pick`, from the candidates alone: the best logits in order, the earliest of equals."""
+        if len(self._biased) or self._penalizes:
+            by_id = ids.argsort()  # Lowering makes new ties, which also go to the earliest.
+            ids, logits = ids[by_id], logits[by_id]
+            places = {token: place for place, token in enumerate(ids.tolist())}
+            for token, bias in zip(self._biased.tolist(), self._bias, strict=True):
+                if token in places:
+                    logits[places[token]] += bias
+            if self._penalizes:
+                recent = history[-self._options.repeat_last_n :]
+                self._penalize(logits, [places[token] for token in recent if token in places])
+        return int(ids[self._draw(logits, len(history), whole=False)])
+
+    def _reach(self) -> float:
+        """How many of the best logits a pick can depend on. Each token that is lowered makes room
+        for one more, and one that is raised may come from anywhere."""
+        options = self._options
+        kept = 1 if options.temperature == 0 else options.top_k or math.inf
+        penalties = options.repeat_penalty - 1, options.presence_penalty, options.frequency_penalty
+        if (self._bias > 0).any() or (self._penalizes and min(penalties) < 0):
+            return math.inf
+        return kept + len(self._biased) + (options.repeat_last_n if self._penalizes else 0)
+
+    def _draw(self, logits: Array, position: int, whole: bool = True) -> int:
+        """A place in `logits`, which are the `whole` vocabulary's or the candidates'."""
         best = int(logits.argmax())
         peak = float(logits[best])
         if peak == -math.inf and len(self._biased):
             raise InputError("logit_bias forbids every token.")
         if not math.isfinite(peak):
             raise ModelError(
-                f"The model's logits at position {len(history)} are not finite. Its file may be "
+                f"The model's logits at position {position} are not finite. Its file may be "
                 "damaged, or its values too large for the cache: try kv_type='f32'."
             )
         if self._options.temperature == 0:
             return best
-        ids = self._candidates(logits, peak)
+        ids = self._candidates(logits, peak, whole)
         with np.errstate(over="ignore"):
             weights = np.exp((logits[ids].astype(np.float64) - peak) / self._options.temperature)
         bounds = weights.cumsum()
-        return int(ids[bounds.searchsorted(self._uniform(len(history)) * bounds[-1], "right")])
+        return int(ids[bounds.searchsorted(self._uniform(position) * bounds[-1], "right")])
 
     def _penalize(self, logits: Array, recent: Sequence[int]) -> None:
         options, counts = self._options, Counter(recent)
@@ -62,11 +93,11 @@ class Sampler:
         seen = np.where(seen > 0, seen / options.repeat_penalty, seen * options.repeat_penalty)
         logits[ids] = seen - times * options.frequency_penalty - options.presence_penalty
 
-    def _candidates(self, logits: Array, peak: float) -> Array:
+    def _candidates(self, logits: Array, peak: float, whole: bool = True) -> Array:
         """The ids that pass the filters. Only those that might are sorted, never the vocabulary."""
         top_k, top_p, min_p = self._options.top_k, self._options.top_p, self._options.min_p
         floor = peak + math.log(min_p) if min_p else -math.inf
-        if 0 < top_k < len(logits):
+        if 0 < top_k < len(logits) or not whole:
             ids = _descending(logits, _top_k_floor(logits, top_k))[:top_k]
             odds = np.exp(logits[ids] - peak, dtype=np.float64)
             total = odds.sum()

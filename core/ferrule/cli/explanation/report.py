@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from ferrule.cli.terminal import size
 from ferrule.compiler.fuse import FUSIONS
-from ferrule.engine.graphs import PAGES, CacheLayout, cache_layout, step_graph
+from ferrule.engine.graphs import PAGES, CacheLayout, cache_layout, can_select, step_graph
 from ferrule.engine.offload import layer_of
 from ferrule.engine.options import LoadOptions
 from ferrule.engine.runner import first_pages
@@ -54,7 +54,9 @@ def explain(
     """Allocates nothing on any device, so it also explains a model that does not fit."""
     layout = cache_layout(network, options)
     tokens = {"decode": 1, "prefill": options.prefill_chunk}
-    outlines = scheduler.outline(*(step_graph(network, layout, n, 1) for n in tokens.values()))
+    selects = can_select(network, layout, scheduler, 1)
+    graphs = (step_graph(network, layout, count, 1, selects) for count in tokens.values())
+    outlines = scheduler.outline(*graphs)
     devices = list(dict.fromkeys(stage.device for each in outlines for stage in each.stages))
     facts = [
         ("model", str(checkpoint.path)),

@@ -40,9 +40,11 @@ def record(network: Network, scheduler: Scheduler, options: LoadOptions) -> list
         for name, count in (("prefill", prompt), *[("decode", 1)] * decoded):
             trace = scheduler.trace = Trace()
             start = time.perf_counter()
-            logits = runner.step([Chunk(sequence, count, 1)])
+            found = runner.run([Chunk(sequence, count, 1)], select=True)
             steps.append(Step(name, count, start, time.perf_counter() - start, trace.spans))
-            sequence.ids.append(int(logits.argmax()))
+            sequence.ids.append(
+                int(found["ids"][0, 0] if "ids" in found else found["logits"].argmax())
+            )
         runner.release(sequence)
         return steps
 
