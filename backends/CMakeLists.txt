@@ -4,4 +4,5 @@ project(ferrule LANGUAGES CXX)
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 
 add_subdirectory(cpu)
+add_subdirectory(cuda)
 add_subdirectory(vulkan)

@@ -8,6 +8,7 @@ BUILT_FROM=(
     "$ROOT"/pyproject.toml
     "$ROOT"/backends/{,*/}CMakeLists.txt
     "$ROOT"/backends/cpu/native
+    "$ROOT"/backends/cuda/ferrule_cuda/{kernels,{build,features,source,variants}.py}
     "$ROOT"/backends/vulkan/ferrule_vulkan/{shaders,glsl.py,build.py}
     "$ROOT"/core/ferrule/kernelkit/{kernels,kernel.py,layouts.py}
 )
@@ -60,12 +61,13 @@ prepare_environment() {
 # Vulkan on the CPU, twice: Debian's driver, compiler and validation layer stand for an old system,
 # and conda-forge's have cooperative matrices.
 install_software_devices() {
-    local name missing=()
+    local missing=()
     prepare_environment
-    for name in libvulkan1 mesa-vulkan-drivers glslc vulkan-validationlayers; do
-        dpkg-query --show --showformat='${Status}' "$name" 2>/dev/null | grep -q 'ok installed' ||
-            missing+=("$name")
-    done
+    PATH=$PATH:/sbin ldconfig -p | grep libvulkan.so.1 >/dev/null || missing+=(libvulkan1)
+    compgen -G '/usr/share/vulkan/icd.d/lvp_icd*' >/dev/null || missing+=(mesa-vulkan-drivers)
+    [[ -x /usr/bin/glslc ]] || missing+=(glslc)
+    [[ -f /usr/share/vulkan/explicit_layer.d/VkLayer_khronos_validation.json ]] ||
+        missing+=(vulkan-validationlayers)
     install_packages "${missing[@]}"
     if command -v micromamba >/dev/null; then
         echo "Installing the software devices from conda-forge."
@@ -117,7 +119,7 @@ set_up() {
             when_changed devices "$ROOT/scripts/setup.sh" $(command -v micromamba) -- \
                 install_software_devices
         fi
-        when_changed build "${BUILT_FROM[@]}" -- build
+        when_changed build "${BUILT_FROM[@]}" $(command -v glslc) -- build
         for extra; do
             when_changed "$extra" "$ROOT/pyproject.toml" -- install_extra "$extra"
         done

@@ -10,6 +10,8 @@ from pathlib import Path, PurePosixPath
 
 import pytest
 
+from ferrule_cuda.features import ARCHITECTURES, ptx_name
+from ferrule_cuda.source import units
 from ferrule_vulkan.glsl import every_shader, needs_cores
 from tests.vulkan.setups import SETUPS
 
@@ -46,7 +48,8 @@ def test_a_wheel(tmp_path):
     with zipfile.ZipFile(wheel) as archive:
         names = {name for name in archive.namelist() if not name.endswith("/")}
     files = {PurePosixPath(name) for name in names if ".dist-info/" not in name}
-    assert {file.parts[0] for file in files} == {"ferrule", "ferrule_cpu", "ferrule_vulkan"}
+    packages = {"ferrule", "ferrule_cpu", "ferrule_cuda", "ferrule_vulkan"}
+    assert {file.parts[0] for file in files} == packages
     (native,) = (str(file) for file in files if file.match("ferrule_cpu/_native.*.so"))
     assert {str(file) for file in files if file.suffix == ".so"} == {
         native,
@@ -54,11 +57,15 @@ def test_a_wheel(tmp_path):
     }
     baseline = {shader.file_name for shader in every_shader() if not needs_cores(shader.kernel)}
     assert {file.name for file in files if file.suffix == ".spv"} >= baseline
+    assert {str(file) for file in files if file.suffix == ".ptx"} == {
+        f"ferrule_cuda/ptx/{ptx_name(unit, sm)}" for unit in units() for sm in ARCHITECTURES
+    }
     tracked = call(ROOT, "git", "ls-files", "core", "backends/*/ferrule_*").split()
-    assert {file.name for file in files if file.suffix not in (".so", ".spv")} == {
+    assert {file.name for file in files if file.suffix not in (".so", ".spv", ".ptx")} == {
         PurePosixPath(name).name for name in tracked
     }
-    install(tmp_path, f"{wheel}[vulkan]")
+    install(tmp_path, f"{wheel}[all]")
+    assert "nvidia" not in call(tmp_path, tmp_path / "venv/bin/pip", "list")
     assert "Paris" in answer(tmp_path)
     assert "Paris" in answer(tmp_path, "--backend=vulkan", "--strict")
 

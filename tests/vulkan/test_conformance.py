@@ -3,12 +3,12 @@
 import re
 import zlib
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
-from ferrule.conformance import Report, table
+from ferrule.conformance import Report
 from ferrule.conformance.suite import select
+from tests.conformance.support_table import assert_column_is_current
 from tests.vulkan.setups import CONDA, EMULATED, SETUPS
 from tests.vulkan.worker import run_cases
 
@@ -57,12 +57,7 @@ def test_every_case_passes_on_one_of_three_setups(shared_out):
 
 @pytest.mark.conda
 def test_the_support_table_is_current(shared_out):
-    def column(page, number):
-        rows = page.split("## Tolerances")[0].splitlines()
-        return [row.split("|")[number].strip() for row in rows if row.startswith("| ")]
-
-    written = (Path(__file__).parents[2] / "docs/ops.md").read_text()
-    assert column(written, 3) == column(table.page({"vulkan": shared_out}), 2)
+    assert_column_is_current("vulkan", shared_out)
 
 
 @pytest.mark.slow

@@ -1,0 +1,73 @@
+"""Chooses the kernels for attention, and shares it out: by token, by head and by keys."""
+
+from __future__ import annotations
+
+from ferrule import ir
+from ferrule.kernelkit import Attention, Lowering, Rule, Size, rules_for_attention
+from ferrule_cuda.features import Features
+from ferrule_cuda.source import tuned
+from ferrule_cuda.variants import VARIANTS, Variant, number
+
+_FEW_TOKENS = 16
+_FIXED_SPLITS = 4
+
+
+def attention_rules(features: Features, deterministic: bool) -> dict[str, Rule]:
+    def lower(kit: Lowering, job: Attention) -> None:
+        on_cores = features.tensor_cores and not deterministic and _suits_cores(kit, job)
+        _by_teams(kit, job, features, deterministic, only_lone=on_cores)
+        if on_cores:
+            _by_tiles(kit, job)
+
+    return rules_for_attention(lower)
+
+
+def _suits_cores(kit: Lowering, job: Attention) -> bool:
+    """The kernel reads halves, and Q8_0 as a state stores it."""
+    return job.tokens.limit > _FEW_TOKENS and all(
+        pool.dtype is not ir.F32
+        and pool.width % 8 == 0
+        and isinstance(kit.values(pool).view.buffer, int)
+        for pool in (job.keys, job.values)
+    )
+
+
+def _narrowest(kernel: str, job: Attention) -> list[Variant]:
+    needed = max(job.keys.width, job.values.width)
+    width = min(v.constants["WIDTH"] for v in VARIANTS[kernel] if v.constants["WIDTH"] >= needed)
+    return [variant for variant in VARIANTS[kernel] if variant.constants["WIDTH"] == width]
+
+
+def _by_tiles(kit: Lowering, job: Attention) -> None:
+    name = "attention_cores"
+    (variant,) = _narrowest(name, job)
+    sharers = max(variant.constants["WIDTH"] // number(name, "WARP_COLUMNS"), 1)
+    rows = variant.threads // 32 // sharers * number(name, "WARP_ROWS")
+    groups = (job.tokens * job.group).tiles(rows) * job.kv_heads
+    kit.launch(tuned(name), groups, threads=variant.threads, **variant.constants, **job.arguments)
+
+
+def _by_teams(
+    kit: Lowering, job: Attention, features: Features, deterministic: bool, only_lone: bool
+) -> None:
+    single, several = _narrowest("attention", job)
+    variant = several if job.group > 1 else single
+    per_token = job.kv_heads * -(-job.group // variant.constants["HEADS"])
+    leading = job.sequences if only_lone else job.tokens
+    tokens = min(job.tokens.limit, leading.limit)
+    if deterministic:
+        most, room = _FIXED_SPLITS, _FIXED_SPLITS * tokens
+    else:
+        most, resident = number("attention", "MOST_SPLITS"), variant.min_blocks
+        room = max(min(resident * features.multiprocessors // per_token, most * tokens), 1)
+    kit.launch(
+        tuned("attention"),
+        Size(max(room, tokens) * per_token),
+        threads=variant.threads,
+        arrivals=kit.counters(tokens * per_token),
+        leading=leading,
+        only_lone=only_lone,
+        **job.split(kit, room, most),
+        **variant.constants,
+        **job.arguments,
+    )

@@ -1,0 +1,108 @@
+"""Chooses the kernel and the variant for each matrix product, and for what is fused with it."""
+
+from __future__ import annotations
+
+import functools
+
+from ferrule import ir
+from ferrule.ir import Tensor
+from ferrule.kernelkit import Lowering, Product, Rule, View, rules_for_products
+from ferrule_cuda.features import Features
+from ferrule_cuda.source import tuned
+from ferrule_cuda.variants import VARIANTS, Variant, number
+
+_FEW_TOKENS = 16
+"""Up to here, reading the weights again for each four tokens beats filling tiles with padding."""
+_TYPICAL_PROMPT = 256
+"""A plan for many tokens also runs fewer, so tiles are sized to fill the device with this many."""
+
+
+def product_rules(features: Features, deterministic: bool) -> dict[str, Rule]:
+    """A token's bits are the same in every variant of one kernel, but differ between the two."""
+
+    def lower(kit: Lowering, product: Product) -> None:
+        variant = _roomy_variant(product)
+        if variant and (deterministic or product.tokens.limit <= _FEW_TOKENS):
+            for some in product.in_threes():
+                _matvec(kit, some, variant, features)
+        else:
+            _tiled(kit, product, features)
+
+    return rules_for_products(lower)
+
+
+def _roomy_variant(product: Product) -> Variant | None:
+    """The first whose shared memory holds the rounded tokens, and that has tokens to fill it."""
+    rounded = any(w.dtype.quantized for w in product.matrices)
+    for variant in VARIANTS["matvec"]:
+        fits = not rounded or product.x.width <= 32 * variant.constants["GROUPS"]
+        if fits and variant.constants["TOKENS"] <= product.tokens.limit:
+            return variant
+    return None
+
+
+def _matvec(kit: Lowering, product: Product, variant: Variant, features: Features) -> None:
+    """Each block rounds the tokens for itself, so there are only as many as can run at once."""
+    rows = number("matvec", "ROWS")
+    pairs = sum(-(-w.type.bounds[0] // rows) for w, _ in product.targets)
+    warps = variant.threads // 32
+    turns = -(-pairs // (warps * variant.min_blocks * features.multiprocessors))
+    blocks = -(-pairs // (warps * turns))
+    kit.launch(
+        tuned("matvec"),
+        product.tokens.tiles(variant.constants["TOKENS"]) * blocks,
+        threads=variant.threads,
+        x=product.x,
+        width=product.x.width,
+        normed=product.gain is not None,
+        ending=product.ending,
+        blocks=blocks,
+        eps=product.eps,
+        tokens=product.tokens,
+        **variant.constants,
+        **product.slots(),
+    )
+
+
+def _kind(kit: Lowering, w: Tensor, features: Features) -> str:
+    """A state keeps its file layout, which only the kernel for floats reads."""
+    if w.dtype.quantized and not isinstance(kit.values(w).view.buffer, int):
+        return "SHIFTED" if w.dtype.has_minimum else "SIDED" if w.dtype.group == 16 else "SCALED"
+    return "HALVES" if w.dtype is ir.F16 and features.tensor_cores else "FLOATS"
+
+
+def _tiled(kit: Lowering, product: Product, features: Features) -> None:
+    tokens, per_row = number("tiled", "TILE_TOKENS"), number("tiled", "THREADS_PER_ROW")
+    batches = -(-min(product.tokens.limit, _TYPICAL_PROMPT) // tokens)
+
+    @functools.cache
+    def operands(form: str) -> tuple[Tensor | View, Tensor | View]:
+        if form == "FLOATS":
+            return product.normed(kit), product.x
+        return product.halved(kit) if form == "HALVES" else product.quantized(kit)
+
+    def multiply(w: Tensor, y: Tensor | View, ending: int, other: Tensor | View) -> None:
+        kind, rows = _kind(kit, w, features), w.type.bounds[0]
+        x, scales = operands(kind if kind in ("FLOATS", "HALVES") else "CODES")
+        cores = features.tensor_cores and kind != "FLOATS"
+        form = {"KIND": number("tiled", kind), "CORES": int(cores)}
+        sizes = [variant.threads for variant in VARIANTS["tiled"] if variant.constants == form]
+        busy = batches * rows * per_row >= max(sizes) * features.multiprocessors
+        threads = max(sizes) if busy else min(sizes)
+        kit.launch(
+            tuned("tiled"),
+            product.tokens.tiles(tokens) * -(-rows * per_row // threads),
+            threads=threads,
+            x=x,
+            scales=scales,
+            other=other,
+            w=w,
+            y=y,
+            ending=ending,
+            rows=rows,
+            width=product.x.width,
+            tokens=product.tokens,
+            **form,
+        )
+
+    product.one_by_one(kit, multiply)

@@ -1,0 +1,56 @@
+"""The forms in which the hot kernels are compiled: the one table that host and device both use."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from ferrule.kernelkit import read_defines
+
+_HEAD_WIDTHS = 64, 128, 256, 512
+
+
+@dataclass(frozen=True)
+class Variant:
+    threads: int
+    constants: Mapping[str, int]
+    """The `Constant` parameters that are fixed at compile time. The rest are passed at launch."""
+    min_blocks: int = 1
+    """Blocks that must fit one multiprocessor together, which limits a thread's registers."""
+
+
+def number(kernel: str, define: str) -> int:
+    """One of a kernel's own `#define`s."""
+    return read_defines(Path(__file__).with_name("kernels") / f"{kernel}.cu")[define]
+
+
+# The kind of weights, whether on tensor cores, the threads, and the most blocks that fit together
+# without spilling registers.
+_TILES = (
+    *((kind, 1, 256, 2) for kind in ("SCALED", "HALVES")),
+    *((kind, 1, 128, 3) for kind in ("SCALED", "SHIFTED", "SIDED", "HALVES")),
+    *((kind, 0, 128, 2) for kind in ("SCALED", "SHIFTED", "SIDED", "FLOATS")),
+)
+
+VARIANTS: dict[str, tuple[Variant, ...]] = {
+    # In order of preference. A group of a token takes 40 bytes of a block's 48 KiB.
+    "matvec": (
+        Variant(256, {"TOKENS": 4, "GROUPS": 288}, min_blocks=2),
+        Variant(256, {"TOKENS": 2, "GROUPS": 576}, min_blocks=2),
+        Variant(256, {"TOKENS": 1, "GROUPS": 512}, min_blocks=2),
+        Variant(256, {"TOKENS": 1, "GROUPS": 1152}, min_blocks=2),
+    ),
+    "tiled": tuple(
+        Variant(threads, {"KIND": number("tiled", kind), "CORES": cores}, blocks)
+        for kind, cores, threads, blocks in _TILES
+    ),
+    # For each width: one query head to a KV head, and several.
+    "attention": tuple(
+        Variant(128, {"WIDTH": width, "HEADS": heads}, 3 if heads == 1 and width <= 256 else 2)
+        for width in _HEAD_WIDTHS
+        for heads in (1, 2 if width > 256 else 4)
+    ),
+    "attention_cores": tuple(Variant(128, {"WIDTH": width}, 2) for width in _HEAD_WIDTHS),
+}
+"""By the name of the kernel, whose source is kernels/NAME.cu."""
