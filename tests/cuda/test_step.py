@@ -1,6 +1,5 @@
 """What a decode step costs, counted at the driver and in Python. No kernel needs to run."""
 
-import gc
 import json
 import subprocess
 import sys
@@ -9,6 +8,7 @@ import pytest
 
 from ferrule import runtime
 from tests.cuda.emulation.gpu import Settings
+from tests.engine.steps import calls_in_a_step, decoding
 from tests.models.tiny import write_llama
 
 
@@ -16,13 +16,6 @@ from tests.models.tiny import write_llama
 def llama(gpu, tmp_path):
     gpu.configure(idle=True)
     return lambda layers, **more: write_llama(tmp_path / f"{layers}.gguf", layers=layers, **more)
-
-
-def decoding(model):
-    """A generator of steps, of which the next is the first that decodes."""
-    steps = model._engine._steps(model._requests([[1, 2]], {"temperature": 0}))
-    next(steps)
-    return steps
 
 
 @pytest.mark.parametrize("kinds", [("f16",), ("q8_0",), ("q4_k", "q6_k", "q4_k")], ids="+".join)
@@ -46,17 +39,8 @@ def test_a_step_is_one_graph_launch_of_at_most_eight_kernels_a_layer(gpu, llama,
 
 def test_a_step_makes_the_same_python_calls_at_any_depth(llama):
     def calls(layers):
-        events = []
         with runtime.load(llama(layers, text=False), "cuda", strict=True) as model:
-            steps = decoding(model)
-            next(steps)
-            gc.collect()
-            sys.setprofile(lambda frame, event, argument: events.append(event))
-            try:
-                next(steps)
-            finally:
-                sys.setprofile(None)
-        return events.count("call") + events.count("c_call")
+            return calls_in_a_step(model)
 
     assert 0 < calls(2) == calls(32)
 

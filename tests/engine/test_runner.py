@@ -1,13 +1,13 @@
 """Chunks, threads, batches and pages never show in the results."""
 
 import math
-import sys
 
 import numpy as np
 import pytest
 
 from ferrule import InputError, runtime
 from ferrule.engine import runner
+from tests.engine.steps import calls_in_a_step
 from tests.models.tiny import END, VOCABULARY, random_ids, write_llama
 
 WEIGHTS = {"float": ("f32", "f16", "bf16"), "q8_0": ("q8_0",), "k": ("q4_k", "q5_k", "q6_k")}
@@ -54,16 +54,9 @@ def test_generation_sees_the_same_bits_alone_or_in_a_batch(tmp_path, monkeypatch
 
 def test_a_decode_step_makes_the_same_calls_at_any_depth(tmp_path):
     def calls(layers):
-        path, events = write_llama(tmp_path / f"{layers}.gguf", layers=layers, text=False), []
+        path = write_llama(tmp_path / f"{layers}.gguf", layers=layers, text=False)
         with runtime.load(path, "cpu", threads=1) as model:
-            steps = model._engine._steps(model._requests([[1, 2]], {"temperature": 0}))
-            next(steps), next(steps)
-            sys.setprofile(lambda frame, event, argument: events.append(event))
-            try:
-                next(steps)
-            finally:
-                sys.setprofile(None)
-        return events.count("call") + events.count("c_call")
+            return calls_in_a_step(model)
 
     assert 0 < calls(2) == calls(16)
 

@@ -1,6 +1,5 @@
 """What a decode step costs, counted at the Vulkan API and in Python."""
 
-import gc
 import json
 import subprocess
 import sys
@@ -9,16 +8,10 @@ from collections import Counter
 import pytest
 
 from ferrule import runtime
+from tests.engine.steps import calls_in_a_step, decoding
 from tests.models.tiny import write_llama
 
 pytestmark = pytest.mark.usefixtures("lavapipe")
-
-
-def decoding(model):
-    """A generator of steps, of which the next is the second that decodes."""
-    steps = model._engine._steps(model._requests([[1, 2]], {"temperature": 0}))
-    next(steps), next(steps)
-    return steps
 
 
 def last_recorded(calls):
@@ -34,6 +27,7 @@ def test_a_step_is_one_submission_of_at_most_ten_dispatches_a_layer(tmp_path, sp
         path = write_llama(tmp_path / f"{layers}.gguf", kinds, layers=layers, text=False)
         with runtime.load(path, "vulkan", strict=True) as model:
             steps = decoding(model)
+            next(steps)
             recorded, spy.calls = last_recorded(spy.calls), []
             next(steps)
             counts = spy.counts()
@@ -50,16 +44,9 @@ def test_a_step_is_one_submission_of_at_most_ten_dispatches_a_layer(tmp_path, sp
 
 def test_a_step_makes_the_same_python_calls_at_any_depth(tmp_path):
     def calls(layers):
-        path, events = write_llama(tmp_path / f"{layers}.gguf", layers=layers, text=False), []
+        path = write_llama(tmp_path / f"{layers}.gguf", layers=layers, text=False)
         with runtime.load(path, "vulkan", strict=True) as model:
-            steps = decoding(model)
-            gc.collect()
-            sys.setprofile(lambda frame, event, argument: events.append(event))
-            try:
-                next(steps)
-            finally:
-                sys.setprofile(None)
-        return events.count("call") + events.count("c_call")
+            return calls_in_a_step(model)
 
     assert 0 < calls(2) == calls(32)
 
