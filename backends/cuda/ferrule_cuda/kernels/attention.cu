@@ -87,19 +87,46 @@ FUNCTION void take_keys(Running& own, const Paging& paging, Sight sight, const C
   }
 }
 
-// One column of several parts as one: its sum of values, its largest score and its sum of weights.
-template <class Tally, class Mixed>
-FUNCTION float joined(float2& whole, uint count, Tally tally, Mixed mixed) {
+// One column of the teams' sums as one. `whole` gets its largest score and its sum of weights.
+FUNCTION float join_teams(float2& whole, const Joining& joining, uint h, uint column) {
   float sum = 0.0f;
   whole = make_float2(LOWEST, 0.0f);
-  for (uint part = 0u; part < count; ++part) whole.x = fmax(whole.x, tally(part).x);
-#pragma unroll 4
-  for (uint part = 0u; part < count; ++part) {
-    float share = __expf(tally(part).x - whole.x);
-    whole.y = fmaf(share, tally(part).y, whole.y);
-    sum = fmaf(share, mixed(part), sum);
+  for (uint team = 0u; team < TEAMS; ++team) whole.x = fmax(whole.x, joining.tallies[team][h].x);
+  for (uint team = 0u; team < TEAMS; ++team) {
+    float share = __expf(joining.tallies[team][h].x - whole.x);
+    whole.y = fmaf(share, joining.tallies[team][h].y, whole.y);
+    sum = fmaf(share, joining.mixed[team][h][column], sum);
   }
   return sum;
+}
+
+// The device waits for this one block, so it keeps many loads in flight. A warp weighs one head's
+// splits, a lane for each. All the pointers start at the block's first head.
+FUNCTION void join_blocks(Out y, In parts, const float2* tallies, float (&shares)[HEADS][WIDTH],
+                          uint heads, uint width, uint splits, uint used) {
+  static_assert(MOST_SPLITS <= WARP && HEADS * WARP <= THREADS);
+  constexpr uint OWN = (HEADS * WIDTH + THREADS - 1u) / THREADS;
+  if (warp_id() < heads) {
+    float2 tally = __ldcg(tallies + warp_id() * splits + min(lane_id(), used - 1u));
+    float peak = lane_max<WARP>(tally.x), share = lane_id() < used ? __expf(tally.x - peak) : 0.0f;
+    shares[warp_id()][lane_id()] = share / lane_sum<WARP>(share * tally.y);
+  }
+  sync();
+  float sums[OWN] = {};
+#pragma unroll 8
+  for (uint split = 0u; split < used; ++split) {
+#pragma unroll
+    for (uint n = 0u; n < OWN; ++n) {
+      uint at = min(n * THREADS + thread_id(), heads * width - 1u), h = at / width;
+      float part = as_float(__ldcg(parts + (h * splits + split) * width + at % width));
+      sums[n] = fmaf(shares[h][split], part, sums[n]);
+    }
+  }
+#pragma unroll
+  for (uint n = 0u; n < OWN; ++n) {
+    uint at = n * THREADS + thread_id();
+    if (at < heads * width) store_float(y, at, sums[n]);
+  }
 }
 
 // It takes only the `leading` tokens, and with `only_lone` only the lone ones among them.
@@ -164,9 +191,7 @@ KERNEL attention(In q, In sequences, In positions, In ends, In page_table, Value
   float2 whole;
   for (uint at = thread_id(); at < heads * VALUE_WIDTH; at += THREADS) {
     uint h = at / VALUE_WIDTH, column = at % VALUE_WIDTH, part = (row + h) * splits + split;
-    float sum = joined(
-        whole, TEAMS, [&](uint i) { return joining.tallies[i][h]; },
-        [&](uint i) { return joining.mixed[i][h][column]; });
+    float sum = join_teams(whole, joining, h, column);
     if (used == 1u) store_float(y, row * VALUE_WIDTH + at, rounds == 0u ? 0.0f : sum / whole.y);
     if (used > 1u) store_float(parts, part * VALUE_WIDTH + column, sum);
     if (used > 1u && column == 0u) ((float2*)tallies)[part] = whole;
@@ -179,11 +204,7 @@ KERNEL attention(In q, In sequences, In positions, In ends, In page_table, Value
   if (!__syncthreads_or(thread_id() == 0u && atomicInc(arrivals + job, used - 1u) == used - 1u))
     return;
   __threadfence();
-  for (uint at = thread_id(); at < heads * VALUE_WIDTH; at += THREADS) {
-    uint first = (row + at / VALUE_WIDTH) * splits, column = at % VALUE_WIDTH;
-    float sum = joined(
-        whole, used, [&](uint i) { return __ldcg((const float2*)tallies + first + i); },
-        [&](uint i) { return as_float(__ldcg(parts + (first + i) * VALUE_WIDTH + column)); });
-    store_float(y, row * VALUE_WIDTH + at, sum / whole.y);
-  }
+  join_blocks(y + row * VALUE_WIDTH, parts + row * splits * VALUE_WIDTH,
+              (const float2*)tallies + row * splits, joining.mixed[0], heads, VALUE_WIDTH, splits,
+              used);
 }

@@ -16,6 +16,7 @@ constexpr uint UNITS = WIDTH / 8u, OWN_UNITS = UNITS / SHARERS;
 struct Tile {
   uint4 queries[ROWS][UNITS + 1u];
   uint4 cached[KEYS][UNITS + 1u];  // The keys, and then the values.
+  uint rows[KEYS];                 // In the pools.
   Sight sights[ROWS];
 };
 
@@ -28,26 +29,36 @@ FUNCTION uint warp_row() { return warp_id() / SHARERS * WARP_ROWS; }
 FUNCTION uint warp_unit() { return warp_id() % SHARERS * OWN_UNITS; }
 FUNCTION uint own_row(uint r) { return warp_row() + 8u * r + lane_id() / 4u; }
 
+// A thread stages one unit of each of these many keys, and keeps all their loads in flight.
+constexpr uint OWN_KEYS = KEYS * UNITS / THREADS;
+
+FUNCTION uint own_key(uint n) { return (n * THREADS + thread_id()) / UNITS; }
+
 // Keys past the end repeat the last, since what is there may be anything.
+FUNCTION void find_rows(Tile& tile, const Paging& paging, Sight span, uint kv_head, uint first) {
+  if (thread_id() >= KEYS) return;
+  uint key = min(first + thread_id(), span.end - 1u);
+  tile.rows[thread_id()] = page_row(paging, span.sequence, kv_head, key) + key % paging.page_size;
+}
+
 template <uint FORMAT>
-FUNCTION void stage_as(Tile& tile, const Paging& paging, Values pool, uint width, Sight span,
-                       uint kv_head, uint first) {
-  uint unit = thread_id() % UNITS;
-  bool inside = 8u * unit < width;
-#pragma unroll 4
-  for (uint line = thread_id() / UNITS; line < KEYS; line += THREADS / UNITS) {
-    uint key = min(first + line, span.end - 1u);
-    uint row = page_row(paging, span.sequence, kv_head, key) + key % paging.page_size;
-    uint4 halves = as_halves<FORMAT>(load_eight<FORMAT>(pool, row, inside ? 8u * unit : 0u, width));
-    tile.cached[line][unit] = inside ? halves : zeros();
+FUNCTION void stage_as(Tile& tile, Values pool, uint width) {
+  uint unit = thread_id() % UNITS, column = 8u * unit < width ? 8u * unit : 0u;
+  Eight loaded[OWN_KEYS];
+#pragma unroll
+  for (uint n = 0u; n < OWN_KEYS; ++n) {
+    loaded[n] = load_eight<FORMAT>(pool, tile.rows[own_key(n)], column, width);
+  }
+#pragma unroll
+  for (uint n = 0u; n < OWN_KEYS; ++n) {
+    tile.cached[own_key(n)][unit] = 8u * unit < width ? as_halves<FORMAT>(loaded[n]) : zeros();
   }
 }
 
-FUNCTION void stage(Tile& tile, const Paging& paging, Values pool, uint width, Sight span,
-                    uint kv_head, uint first) {
+FUNCTION void stage(Tile& tile, Values pool, uint width) {
   sync();
-  if (pool.format == F16) stage_as<F16>(tile, paging, pool, width, span, kv_head, first);
-  if (pool.format != F16) stage_as<STORED_Q8_0>(tile, paging, pool, width, span, kv_head, first);
+  if (pool.format == F16) stage_as<F16>(tile, pool, width);
+  if (pool.format != F16) stage_as<STORED_Q8_0>(tile, pool, width);
   sync();
 }
 
@@ -154,13 +165,14 @@ KERNEL attention_cores(In q, In sequences, In positions, In ends, In page_table,
     Running own = {{}, {LOWEST, LOWEST}, {}};
     for (uint first = span.start; first < span.end; first += KEYS) {
       float scores[KEYS / 8u][4] = {};
-      stage(tile, paging, keys, KEY_WIDTH, span, kv_head, first);
+      find_rows(tile, paging, span, kv_head, first);
+      stage(tile, keys, KEY_WIDTH);
       score(scores, tile, KEY_WIDTH);
 #pragma unroll
       for (uint r = 0u; r < 2u; ++r) {
         weigh(scores, own, r, in_run(r) ? tile.sights[own_row(r)] : blind(), first);
       }
-      stage(tile, paging, values, VALUE_WIDTH, span, kv_head, first);
+      stage(tile, values, VALUE_WIDTH);
       add_values(own, scores, tile);
     }
 #pragma unroll

@@ -21,8 +21,9 @@ FUNCTION uint thread_id() { return threadIdx.x; }
 FUNCTION uint group_id() { return blockIdx.x; }
 FUNCTION void sync() { __syncthreads(); }
 
-FUNCTION uint load(In words, uint at) { return words[at]; }
-FUNCTION uvec4 load4(In words, uint at) { return ((const uvec4*)words)[at]; }
+// No kernel writes what it reads as an In, so loads may be cached and moved ahead of stores.
+FUNCTION uint load(In words, uint at) { return __ldg(words + at); }
+FUNCTION uvec4 load4(In words, uint at) { return __ldg((const uvec4*)words + at); }
 FUNCTION void store(Out words, uint at, uint word) { words[at] = word; }
 FUNCTION void store_half(Out words, uint at, uint bits) {
   ((unsigned short*)words)[at] = (unsigned short)bits;

@@ -20,18 +20,27 @@ struct Staged {
   float squares[TOKENS][WARPS];
 };
 
+struct Tokens {
+  Eight own, gains;
+};
+
 struct Batch {
   In x, gain;
   uint normed, width, first, live;
 
   __device__ uint token(uint t) const { return first + (t < live ? t : live - 1u); }
 
-  __device__ void gained(float (&values)[8], const Eight& own, uint column) const {
-    Eight gains = normed != 0u ? load_floats(gain, 0u, column, width) : own;
-#pragma unroll
-    for (uint i = 0u; i < 8u; ++i) {
-      values[i] = value_of<WORDS>(own, i) * (normed != 0u ? value_of<WORDS>(gains, i) : 1.0f);
-    }
+  // WORDS, or RAGGED for a width that is no multiple of 8. With no norm, x stands in for the gain.
+  template <uint FORMAT>
+  __device__ Tokens fetch(uint t, uint column) const {
+    Values gains = make_values(normed != 0u ? gain : x, WORDS, 0u);
+    return {load_eight<FORMAT>(make_values(x, WORDS, 0u), token(t), column, width),
+            load_eight<FORMAT>(gains, normed != 0u ? 0u : token(t), column, width)};
+  }
+
+  __device__ float gained(const Tokens& loaded, uint i) const {
+    return value_of<WORDS>(loaded.own, i) *
+           (normed != 0u ? value_of<WORDS>(loaded.gains, i) : 1.0f);
   }
 };
 
@@ -57,22 +66,34 @@ FUNCTION void round_group(Staged& staged, uint t, uint column, bool inside,
   if (column % 32u == 0u) staged.steps[t][group].scale = scale;
 }
 
+// No weight is read until this is done, so several passes load together.
+template <uint FORMAT>
 FUNCTION void stage(Staged& staged, const Batch& batch, bool rounding) {
+  constexpr uint PASSES = FORMAT == RAGGED ? 1u : 4u, PASS = 8u * THREADS;
 #pragma unroll 1
   for (uint t = 0u; t < TOKENS; ++t) {
     float squares = 0.0f;
-#pragma unroll 2
-    for (uint first = 0u; first < batch.width; first += 8u * THREADS) {
-      bool inside = first + 8u * thread_id() < batch.width;
-      uint column = inside ? first + 8u * thread_id() : 0u;
-      Eight own = load_floats(batch.x, batch.token(t), column, batch.width);
-      float values[8];
-      batch.gained(values, own, column);
+#pragma unroll 1
+    for (uint first = 0u; first < batch.width; first += PASSES * PASS) {
+      Tokens loaded[PASSES];
 #pragma unroll
-      for (uint i = 0u; i < 8u; ++i) {
-        if (inside) squares = fmaf(value_of<WORDS>(own, i), value_of<WORDS>(own, i), squares);
+      for (uint n = 0u; n < PASSES; ++n) {
+        uint column = first + n * PASS + 8u * thread_id();
+        loaded[n] = batch.fetch<FORMAT>(t, column < batch.width ? column : 0u);
       }
-      if (rounding) round_group(staged, t, column, inside, values);
+#pragma unroll
+      for (uint n = 0u; n < PASSES; ++n) {
+        if (first + n * PASS >= batch.width) break;
+        uint column = first + n * PASS + 8u * thread_id();
+        float values[8];
+#pragma unroll
+        for (uint i = 0u; i < 8u; ++i) {
+          float value = column < batch.width ? value_of<WORDS>(loaded[n].own, i) : 0.0f;
+          squares = fmaf(value, value, squares);
+          values[i] = batch.gained(loaded[n], i);
+        }
+        if (rounding) round_group(staged, t, column, column < batch.width, values);
+      }
     }
     squares = lane_sum<WARP>(squares);
     if (lane_id() == 0u) staged.squares[t][warp_id()] = squares;
@@ -145,12 +166,11 @@ FUNCTION void add_floats(float (&sums)[ROWS][TOKENS], Values w, const uint (&row
     for (uint n = 0u; n < STEPS * TOKENS; ++n) {
       uint step = n / TOKENS, t = n % TOKENS, column = first + step * 8u * WARP;
       if (column >= batch.width) continue;
-      float values[8];
-      batch.gained(values, load_floats(batch.x, batch.token(t), column, batch.width), column);
+      Tokens loaded = batch.fetch<FORMAT == RAGGED ? RAGGED : WORDS>(t, column);
 #pragma unroll
       for (uint i = 0u; i < 8u * ROWS; ++i) {
         float weight = value_of<FORMAT>(weights[step][i / 8u], i % 8u);
-        sums[i / 8u][t] = fmaf(weight, values[i % 8u], sums[i / 8u][t]);
+        sums[i / 8u][t] = fmaf(weight, batch.gained(loaded, i % 8u), sums[i / 8u][t]);
       }
     }
   }
@@ -190,7 +210,8 @@ KERNEL matvec(In x, In other, Values w0, Values w1, Values w2, Out y0, Out y1, O
   uint first = group_id() % batches * TOKENS;
   Batch batch = {x, other, normed, width, first, min(tokens - first, TOKENS)};
   bool rounding = max(w0.format, max(w1.format, w2.format)) > STORED_Q8_0;
-  if (rounding || normed != 0u) stage(staged, batch, rounding);
+  if (width % 8u == 0u && (rounding || normed != 0u)) stage<WORDS>(staged, batch, rounding);
+  if (width % 8u != 0u && normed != 0u) stage<RAGGED>(staged, batch, false);
 
   uint t = lane_id() / ROWS;
   float factor = 1.0f, squares = 0.0f;
