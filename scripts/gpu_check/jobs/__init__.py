@@ -1,0 +1,1 @@
+"""Programs that the check starts. Each reports through `processes.emit`."""
