@@ -56,7 +56,7 @@ def peer_speeds(
         "-t": threads,
         "-p": prompt,
         "-n": decode,
-        "-fa": flash,
+        "-fa": int(flash == "on"),
         "-r": 1,
         "-o": "json",
         **({"-dev": device, "-ngl": 999} if device else {}),

@@ -31,7 +31,7 @@ def test_a_step_is_one_graph_launch_of_at_most_eight_kernels_a_layer(gpu, llama,
             counts = gpu.take_counts()
         assert counts.pop("cuCtxPushCurrent") == counts.pop("cuCtxPopCurrent") == 2
         assert counts.pop("cuMemcpyDtoHAsync") == 2  # The candidates' ids, and their logits.
-        assert counts == {"cuMemcpyHtoDAsync": 7, "cuGraphLaunch": 1, "cuStreamSynchronize": 1}
+        assert counts == {"cuMemcpyHtoDAsync": 1, "cuGraphLaunch": 1, "cuStreamSynchronize": 1}
         return recorded["cuGraphAddKernelNode"]
 
     assert 0 < (kernels(5) - kernels(2)) / 3 <= 8

@@ -73,7 +73,8 @@ def test_one_device_writes_runs_once_and_reads(monkeypatch, path):
     with load(path) as model:
         device.calls.clear()
         model.generate([1], max_tokens=1)
-    assert [method for method, _ in device.calls] == ["write"] * 7 + [
+    assert [method for method, _ in device.calls] == [
+        "write",
         "run",
         "read",
         "read",

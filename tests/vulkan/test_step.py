@@ -33,8 +33,8 @@ def test_a_step_is_one_submission_of_at_most_ten_dispatches_a_layer(tmp_path, sp
             counts = spy.counts()
         assert counts["vkQueueSubmit"] == counts["vkQueueWaitIdle"] == 1
         assert not [name for name in counts if "Dispatch" in name or "Create" in name]
-        # Seven inputs before the work, and the candidates' ids and logits after.
-        assert counts["vkCmdCopyBuffer"] == 9
+        # The inputs before the work, and the candidates' ids and logits after.
+        assert counts["vkCmdCopyBuffer"] == 3
         assert not recorded["vkCmdCopyBuffer"] and not recorded["vkCmdDispatchIndirect"]
         assert recorded["vkCmdPipelineBarrier"] < recorded["vkCmdDispatch"]
         return recorded["vkCmdDispatch"]

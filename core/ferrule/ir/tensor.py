@@ -6,6 +6,7 @@ import itertools
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
@@ -63,11 +64,11 @@ class TensorType:
     def __repr__(self) -> str:
         return f"{self.dtype}[{', '.join(map(repr, self.shape))}]"
 
-    @property
+    @cached_property
     def dim(self) -> Dim | None:
         return self.shape[0] if self.shape and isinstance(self.shape[0], Dim) else None
 
-    @property
+    @cached_property
     def bounds(self) -> tuple[int, ...]:
         """The largest shape."""
         return tuple(size.limit if isinstance(size, Dim) else size for size in self.shape)
@@ -78,7 +79,8 @@ class TensorType:
 
     def resolve(self, extents: Mapping[str, int]) -> tuple[int, ...]:
         """The shape in a run whose `Dim`s have these lengths."""
-        return tuple(extents[size.name] if isinstance(size, Dim) else size for size in self.shape)
+        dim, bounds = self.dim, self.bounds
+        return (extents[dim.name], *bounds[1:]) if dim else bounds
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,13 @@ from ferrule.errors import BackendError
 from ferrule.ir import I32, Array, Tensor
 from ferrule.plugin import Program
 from ferrule.scheduler.outline import Outline, Stage, weight_forms
+from ferrule.scheduler.parcel import Parcel
 from ferrule.scheduler.residence import Residence
 
 if TYPE_CHECKING:
     from ferrule.scheduler.trace import Trace
+
+_WORTH_A_PARCEL = 4
 
 
 class CompiledStage:
@@ -31,6 +34,8 @@ class CompiledStage:
         self._states = tuple(graph.states)
         self._dims = [dim.name for dim in graph.dims]
         self._writes = [(name, slots[graph.inputs[name]].offset) for name in stage.writes]
+        self._parcel = Parcel({name: (at, graph.inputs[name].type) for name, at in self._writes})
+        self._loose = [(name, at) for name, at in self._writes if name not in self._parcel.places]
         self._reads = [
             (name, slots[x].offset, x.type) for name in stage.reads for x in [graph.outputs[name]]
         ]
@@ -44,7 +49,11 @@ class CompiledStage:
         try:
             if trace:
                 trace.begin()
-            for name, offset in self._writes:
+            # A trace shows each input by itself.
+            together = len(self._parcel.places) >= _WORTH_A_PARCEL and not trace
+            if together:
+                arena.write(self._parcel.offset, self._parcel.filled(values))
+            for name, offset in self._loose if together else self._writes:
                 arena.write(offset, values[name].reshape(-1).view(np.uint8))
                 if trace:
                     trace.copied("write", self._stage, name, values[name].nbytes)
@@ -55,7 +64,7 @@ class CompiledStage:
             for name, offset, type in self._reads:
                 dtype = np.int32 if type.dtype is I32 else np.float32
                 array = values[name] = np.empty(type.resolve(extents), dtype)
-                arena.read(offset, array.reshape(-1).view(np.uint8))
+                arena.read(offset, array.ravel().view(np.uint8))
                 if trace:
                     trace.copied("read", self._stage, name, array.nbytes)
         except Exception as error:
