@@ -72,6 +72,6 @@ def test_a_wheel(tmp_path):
 
 def test_a_git_url_with_no_glslc(tmp_path):
     blind = "--config-settings=cmake.define.GLSLC=OFF"
-    install(tmp_path, blind, f"ferrule[vulkan] @ git+{ROOT.as_uri()}")
+    install(tmp_path, blind, f"git+{ROOT.as_uri()}", "vulkan")
     assert "Paris" in answer(tmp_path)
     assert "no glslc" in " ".join(call(tmp_path, tmp_path / "venv/bin/ferrule", "devices").split())

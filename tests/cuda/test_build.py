@@ -1,5 +1,6 @@
 """What is shipped: every variant is in it, and NVIDIA's assembler takes it for each generation."""
 
+import locale
 import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +18,14 @@ from ferrule_cuda.variants import VARIANTS
 
 UNITS = units()
 TARGETS = 75, 80, 90
+
+
+@pytest.fixture(autouse=True)
+def own_locale():
+    """NVRTC leaves the process in the C locale, in which later tests could not read UTF-8."""
+    before = locale.setlocale(locale.LC_ALL)
+    yield
+    locale.setlocale(locale.LC_ALL, before)
 
 
 def shipped(unit, target):
