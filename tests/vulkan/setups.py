@@ -3,7 +3,7 @@
 import os
 import platform
 import sys
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 CONDA = Path(sys.prefix, "conda")
@@ -49,12 +49,12 @@ SETUPS = {
     "cores-8": Setup(CONDA, "(subgroups of 8, cooperative matrices)"),
     "subgroups-4": Setup(DEBIAN, "(subgroups of 4)", vector_bits=128),
     "baseline": Setup(DEBIAN, "(baseline shaders)", features={"subgroup": 0}),
-    "cores-16": Setup(CONDA, "(subgroups of 16, cooperative matrices)", 512, {"pinned": True}),
+    "subgroups-16": Setup(CONDA, "(subgroups of 16)", 512, {"pinned": True}),
 }
 
 # The shapes of AMD, Intel and NVIDIA. The last gives each row four lanes, as subgroups of 64 do.
 EMULATED = {
-    "x".join(map(str, shape)): replace(SETUPS["cores-16"], features={"cores": shape})
+    "x".join(map(str, shape)): Setup(CONDA, "cooperative matrices)", 512, {"cores": shape})
     for shape in ((16, 16, 16), (8, 16, 16), (16, 8, 8), (4, 8, 16))
 }
 

@@ -17,6 +17,7 @@ AMD, NVIDIA = 0x1002, 0x10DE
         (AMD, "AMD_PROPRIETARY", (32, 64, 64), True, (32, True), True),
         (vendors.INTEL, "INTEL_OPEN_SOURCE_MESA", (8, 32, 32), True, (16, True), False),
         (vendors.INTEL, "INTEL_OPEN_SOURCE_MESA", (16, 32, 32), True, (16, True), True),
+        (0x10005, "MESA_LLVMPIPE", (16, 16, 16), False, (16, False), False),
         (0x5143, "QUALCOMM_PROPRIETARY", (64, 64, 128), False, (64, False), True),
     ],
 )

@@ -32,6 +32,8 @@ def subgroup(vendor: int, v11: Any, v13: Any) -> tuple[int, bool]:
 def has_real_cores(vendor: int, v12: Any, v13: Any) -> bool:
     """AMD's own drivers offer cooperative matrices on every GPU, and Intel's are slower than plain
     arithmetic before Xe2. Each test is for a trait that came with the first good generation."""
+    if v12.driverID == lib.VK_DRIVER_ID_MESA_LLVMPIPE:  # Its compiler crashes on them at 16 lanes.
+        return bool(v13.minSubgroupSize == 8)
     if v12.driverID in _AMDS_OWN:
         return bool(v13.integerDotProduct4x8BitPackedMixedSignednessAccelerated)
     return vendor != INTEL or v13.minSubgroupSize >= 16
