@@ -1,6 +1,5 @@
 """What is shipped: every variant is in it, and NVIDIA's assembler takes it for each generation."""
 
-import locale
 import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -20,12 +19,11 @@ UNITS = units()
 TARGETS = 75, 80, 90
 
 
-@pytest.fixture(autouse=True)
-def own_locale():
-    """NVRTC leaves the process in the C locale, in which later tests could not read UTF-8."""
-    before = locale.setlocale(locale.LC_ALL)
-    yield
-    locale.setlocale(locale.LC_ALL, before)
+def compiled(*arguments):
+    """NVRTC leaves its thread in the C locale, in which later tests could not read UTF-8."""
+    with ThreadPoolExecutor(1) as pool:
+        ptx = pool.submit(compile_ptx, *arguments)
+    return ptx.result()
 
 
 def shipped(unit, target):
@@ -64,7 +62,7 @@ def test_a_spill_would_be_seen(tmp_path):
       _Pragma("unroll") for (int i = 0; i < 100; ++i) held[i] = x[i];
       _Pragma("unroll") for (int i = 0; i < 100; ++i) x[i] = held[99 - i];
     }"""
-    (tmp_path / "hoard.ptx").write_bytes(compile_ptx("hoard", hoarder, 90))
+    (tmp_path / "hoard.ptx").write_bytes(compiled("hoard", hoarder, 90))
     assert spills(tmp_path / "hoard.ptx", 90, tmp_path)["hoard"] > 0
 
 
@@ -102,4 +100,4 @@ def test_a_launch_with_no_variant_is_refused():
 
 def test_a_failed_compile_shows_the_log():
     with pytest.raises(BackendError, match=r'(?s)broken for sm_75.*broken.cu\(1\).*"missing"'):
-        compile_ptx("broken", "__global__ void f() { missing(); }", 75)
+        compiled("broken", "__global__ void f() { missing(); }", 75)
