@@ -18,22 +18,22 @@ from unittest import mock
 
 from ferrule import runtime
 from ferrule.ir import Array
-from ferrule_cuda.transfers import DeviceBuffer
+from ferrule.kernelkit.stream import _Buffer
 
 TOKENS = 64
 
 
 def step_seconds(path: Path, rounds: int) -> Iterator[float]:
     """One figure for each round, which includes its share of setting the request up."""
-    read = DeviceBuffer.read
+    read = _Buffer.read
 
-    def blanked(buffer: DeviceBuffer, offset: int, data: Array) -> None:
+    def blanked(buffer: _Buffer, offset: int, data: Array) -> None:
         read(buffer, offset, data)
         data.fill(0)  # No kernel has written it, so it may hold ids that no token has.
 
     with (
         runtime.load(path, "cuda", strict=True) as model,
-        mock.patch.object(DeviceBuffer, "read", blanked),
+        mock.patch.object(_Buffer, "read", blanked),
     ):
 
         def seconds() -> float:

@@ -3,9 +3,9 @@ import itertools
 import pytest
 
 from ferrule import ir, runtime
-from ferrule.compiler.memory import ALIGNMENT, plan_memory
+from ferrule.compiler.memory import plan_memory
 from ferrule.conformance.graphs import random_graph, random_steps
-from ferrule.plugin import Slot
+from ferrule.plugin import ALIGNMENT, Slot
 from tests.compiler.graphs import assert_means
 
 

@@ -16,7 +16,7 @@ from ferrule.plugin import DeviceOptions
 from ferrule.plugin.registry import Registry
 from ferrule.scheduler import CompiledGraph
 from ferrule_cpu.backend import CpuBackend
-from ferrule_cuda import transfers
+from ferrule_cuda import stream
 from ferrule_cuda.backend import CudaBackend
 from tests.models.tiny import write_llama
 from tests.plugin.fakes import FakeBackend, entry, schedule
@@ -154,8 +154,8 @@ def test_two_devices_on_any_thread_leave_the_current_context_alone(gpu, tmp_path
 
 @pytest.mark.parametrize("seed", range(4))
 def test_buffers_behave_as_arrays_however_the_staging_fills(gpu, monkeypatch, seed):
-    monkeypatch.setattr(transfers, "_STAGING_BYTES", 2048)
-    monkeypatch.setattr(transfers, "_PART_BYTES", 700)
+    monkeypatch.setattr(stream, "_STAGING_BYTES", 2048)
+    monkeypatch.setattr("ferrule.kernelkit.stream._PART_BYTES", 700)
     random, cuda = np.random.default_rng(seed), CudaBackend()
     with contextlib.closing(cuda.open(cuda.devices()[0], DeviceOptions())) as device:
         pairs = [(device.allocate(5000), np.zeros(5000, np.uint8)) for _ in range(2)]

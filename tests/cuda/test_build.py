@@ -12,18 +12,11 @@ from ferrule.kernelkit import Launch, Size, portable_kernels
 from ferrule_cuda.backend import CudaBackend
 from ferrule_cuda.build import compile_ptx
 from ferrule_cuda.features import ARCHITECTURES, ptx_name
-from ferrule_cuda.source import KERNELS, entry_for, tuned, units
+from ferrule_cuda.source import KERNELS, locate, tuned, units
 from ferrule_cuda.variants import VARIANTS
 
 UNITS = units()
 TARGETS = 75, 80, 90
-
-
-def compiled(*arguments):
-    """NVRTC leaves its thread in the C locale, in which later tests could not read UTF-8."""
-    with ThreadPoolExecutor(1) as pool:
-        ptx = pool.submit(compile_ptx, *arguments)
-    return ptx.result()
 
 
 def shipped(unit, target):
@@ -62,7 +55,7 @@ def test_a_spill_would_be_seen(tmp_path):
       _Pragma("unroll") for (int i = 0; i < 100; ++i) held[i] = x[i];
       _Pragma("unroll") for (int i = 0; i < 100; ++i) x[i] = held[99 - i];
     }"""
-    (tmp_path / "hoard.ptx").write_bytes(compiled("hoard", hoarder, 90))
+    (tmp_path / "hoard.ptx").write_bytes(compile_ptx("hoard", hoarder, 90))
     assert spills(tmp_path / "hoard.ptx", 90, tmp_path)["hoard"] > 0
 
 
@@ -81,23 +74,23 @@ def test_all_that_the_host_can_choose_is_shipped(architecture):
         for name, head in re.findall(r"\.entry (\w+)\(([^{]*)", ptx):
             found[unit, name] = head.count(".param"), int(re.search(r"\.maxntid (\d+)", head)[1])
     chosen = {
-        (entry.unit, entry.name): (1 + len(entry.passed), choice.threads)
+        (unit, entry.name): (1 + len(entry.passed), choice.threads)
         for choice in choices
-        for entry in [entry_for(choice)]
+        for unit, entry in [locate(choice)]
     }
     assert found == chosen and len(chosen) == len(choices)
 
 
 def test_a_launch_with_no_variant_is_refused():
     with pytest.raises(BackendError, match="copy has no variant for 64 threads"):
-        entry_for(launch(portable_kernels()["copy"], 64, {}))
+        locate(launch(portable_kernels()["copy"], 64, {}))
     for name, variants in VARIANTS.items():
         if all(variant.constants for variant in variants):
             unheard_of = {key: 12345 for variant in variants for key in variant.constants}
             with pytest.raises(BackendError, match=f"{name} has no variant.*12345"):
-                entry_for(launch(tuned(name), variants[0].threads, unheard_of))
+                locate(launch(tuned(name), variants[0].threads, unheard_of))
 
 
 def test_a_failed_compile_shows_the_log():
     with pytest.raises(BackendError, match=r'(?s)broken for sm_75.*broken.cu\(1\).*"missing"'):
-        compiled("broken", "__global__ void f() { missing(); }", 75)
+        compile_ptx("broken", "__global__ void f() { missing(); }", 75)

@@ -11,7 +11,6 @@ from cuda.bindings import driver
 
 import ferrule
 from ferrule import ir, runtime
-from ferrule.conformance.paged_batch import PagedBatch
 from ferrule.plugin import DeviceOptions
 from ferrule.scheduler import CompiledGraph
 from ferrule_cuda.backend import CudaBackend
@@ -143,22 +142,3 @@ def test_a_forked_child_leaves_the_device_alone(gpu):
             finally:
                 os._exit(status)
         assert os.waitpid(child, 0)[1] == 0
-
-
-@pytest.mark.parametrize("bad", [-1, 5, 2**31 - 1])
-def test_a_bad_index_is_named(bad):
-    at, table = ir.input("at", [1], ir.I32), ir.constant(np.eye(5))
-    written = ir.scatter(ir.state("pool", [5, 5]), at, ir.constant(np.ones((1, 5))))
-    for y in (ir.gather(table, at), written + 0):
-        with compiled(ir.Graph({"y": y})) as run:
-            with pytest.raises(ferrule.InputError, match=f"{bad} is not in 0 to 4"):
-                run(at=[bad])
-            assert run(at=[4])["y"].any()
-
-
-@pytest.mark.parametrize("name", ["sequences", "table", "ends"])
-def test_a_bad_page_is_named(name):
-    batch = PagedBatch(((20, 2),), 64, 64, kv_heads=1, group=1)
-    inputs = batch.inputs()
-    with compiled(batch.graph(inputs)) as run, pytest.raises(ferrule.InputError, match="of range"):
-        run(**{**inputs, name: np.full_like(inputs[name], 1000)})

@@ -8,7 +8,7 @@ import pytest
 
 from ferrule import runtime
 from tests.cuda.emulation.gpu import Settings
-from tests.engine.steps import calls_in_a_step, decoding
+from tests.engine.steps import decoding
 from tests.models.tiny import write_llama
 
 
@@ -35,14 +35,6 @@ def test_a_step_is_one_graph_launch_of_at_most_eight_kernels_a_layer(gpu, llama,
         return recorded["cuGraphAddKernelNode"]
 
     assert 0 < (kernels(5) - kernels(2)) / 3 <= 8
-
-
-def test_a_step_makes_the_same_python_calls_at_any_depth(llama):
-    def calls(layers):
-        with runtime.load(llama(layers, text=False), "cuda", strict=True) as model:
-            return calls_in_a_step(model)
-
-    assert 0 < calls(2) == calls(32)
 
 
 def test_new_lengths_record_nothing(gpu, llama):

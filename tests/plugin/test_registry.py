@@ -6,7 +6,7 @@ from types import ModuleType
 import pytest
 
 from ferrule import ir, runtime
-from ferrule.plugin import API_VERSION, BackendError, DeviceOptions, OutOfMemoryError
+from ferrule.plugin import API_VERSION, BackendError, DeviceOptions, OutOfMemoryError, may_have_gpu
 from ferrule.plugin.registry import ENTRY_POINT, Registry, installed
 from tests.plugin.fakes import Entry, FakeBackend, entry
 
@@ -119,3 +119,21 @@ def test_the_cpu_is_found_through_its_entry_point():
 def test_compile_never_swaps_a_missing_backend():
     with pytest.raises(BackendError, match="No backend named 'absent'"):
         runtime.compile(ir.Graph({"y": -ir.input("x", [1])}), backend="absent")
+
+
+@pytest.mark.parametrize(
+    ("answer", "chosen"),
+    [(lambda: True, "fake:0"), (lambda: False, "host:0"), (sys.exit, "host:0")],
+)
+def test_auto_asks_only_a_backend_that_is_worth_it(answer, chosen):
+    backend = FakeBackend(kinds=({"priority": 1},))
+    backend.worth_asking = answer
+    assert Registry([HOST, entry(backend)]).select("auto").id == chosen
+    assert Registry([HOST, entry(backend)]).select("fake").id == "fake:0"
+
+
+def test_a_gpu_is_told_by_its_device_file(monkeypatch, tmp_path):
+    monkeypatch.setattr("ferrule.plugin.hardware._NODES", [f"{tmp_path}/renderD*"])
+    assert not may_have_gpu()
+    (tmp_path / "renderD128").touch()
+    assert may_have_gpu()

@@ -9,8 +9,7 @@ import pytest
 import vulkan as vk
 
 import ferrule
-from ferrule import ir, runtime
-from ferrule.conformance.paged_batch import PagedBatch
+from ferrule import runtime
 from ferrule.plugin import DeviceOptions
 from ferrule_vulkan.backend import VulkanBackend
 from tests.models.tiny import random_ids, write_llama
@@ -104,22 +103,3 @@ def test_a_forked_child_leaves_the_device_alone(spy, path):
             os._exit(len(spy.calls))
         assert os.waitpid(child, 0)[1] == 0
         np.testing.assert_array_equal(model.logits([1]), expected)
-
-
-@pytest.mark.parametrize("bad", [-1, 5, 2**31 - 1])
-def test_a_bad_index_is_named(compile, bad):
-    at, table = ir.input("at", [1], ir.I32), ir.constant(np.eye(5))
-    written = ir.scatter(ir.state("pool", [5, 5]), at, ir.constant(np.ones((1, 5))))
-    for y in (ir.gather(table, at), written + 0):
-        compiled = compile(ir.Graph({"y": y}))
-        with pytest.raises(ferrule.InputError, match=f"{bad} is not in 0 to 4"):
-            compiled(at=[bad])
-        assert compiled(at=[4])["y"].any()
-
-
-@pytest.mark.parametrize("name", ["sequences", "table", "ends"])
-def test_a_bad_page_is_named(compile, name):
-    batch = PagedBatch(((20, 2),), 32, 32, kv_heads=1, group=1)
-    inputs = batch.inputs()
-    with pytest.raises(ferrule.InputError, match="out of range"):
-        compile(batch.graph(inputs))(**{**inputs, name: np.full_like(inputs[name], 1000)})

@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 
 from ferrule import runtime
-from tests.engine.steps import calls_in_a_step, decoding
+from tests.engine.steps import decoding
 from tests.models.tiny import write_llama
 
 pytestmark = pytest.mark.usefixtures("lavapipe")
@@ -40,15 +40,6 @@ def test_a_step_is_one_submission_of_at_most_ten_dispatches_a_layer(tmp_path, sp
         return recorded["vkCmdDispatch"]
 
     assert 0 < (dispatches(5) - dispatches(2)) / 3 <= 10
-
-
-def test_a_step_makes_the_same_python_calls_at_any_depth(tmp_path):
-    def calls(layers):
-        path = write_llama(tmp_path / f"{layers}.gguf", layers=layers, text=False)
-        with runtime.load(path, "vulkan", strict=True) as model:
-            return calls_in_a_step(model)
-
-    assert 0 < calls(2) == calls(32)
 
 
 def test_new_lengths_record_nothing(tmp_path, spy):

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from ferrule import ir
-from ferrule.kernelkit import Attention, Lowering, Rule, Size, rules_for_attention
+from ferrule.kernelkit import Attention, Lowering, Rule, Size, Variant, rules_for_attention
+from ferrule.plugin import FEW_TOKENS
 from ferrule_cuda.features import Features
 from ferrule_cuda.source import tuned
-from ferrule_cuda.variants import VARIANTS, Variant, number
+from ferrule_cuda.variants import VARIANTS, number
 
-_FEW_TOKENS = 16
 _FIXED_SPLITS = 4
 
 
@@ -24,10 +24,8 @@ def attention_rules(features: Features, deterministic: bool) -> dict[str, Rule]:
 
 def _suits_cores(kit: Lowering, job: Attention) -> bool:
     """The kernel reads halves, and Q8_0 as a state stores it."""
-    return job.tokens.limit > _FEW_TOKENS and all(
-        pool.dtype is not ir.F32
-        and pool.width % 8 == 0
-        and isinstance(kit.values(pool).view.buffer, int)
+    return job.tokens.limit > FEW_TOKENS and all(
+        pool.dtype is not ir.F32 and pool.width % 8 == 0 and kit.values(pool).state
         for pool in (job.keys, job.values)
     )
 

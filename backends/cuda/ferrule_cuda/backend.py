@@ -42,17 +42,18 @@ class CudaBackend:
         ]
 
     def open(self, info: DeviceInfo, options: DeviceOptions) -> Device:
-        from ferrule.kernelkit import KernelDevice
+        from ferrule.kernelkit import KernelDevice, StreamDriver
         from ferrule_cuda.adapters import adapters
         from ferrule_cuda.attention import attention_rules
-        from ferrule_cuda.driver import CudaDriver
         from ferrule_cuda.products import product_rules
+        from ferrule_cuda.stream import CudaStream
 
         (adapter,) = (adapter for adapter in adapters() if adapter.index == info.index)
         features = self.restrict(adapter.features)
         tuning = features, options.deterministic
         rules = product_rules(*tuning) | attention_rules(*tuning)
-        return KernelDevice(CudaDriver(adapter, features, self._folder()), rules, options)
+        stream = CudaStream(adapter, features, self._folder())
+        return KernelDevice(StreamDriver(stream), rules, options)
 
     def _folder(self) -> Path:
         """An editable install keeps what was built apart from the sources."""

@@ -21,6 +21,12 @@ _FLAGS = ("--std=c++17", "--fmad=false", "--device-as-default-execution-space")
 
 
 def compile_ptx(name: str, text: str, architecture: int) -> bytes:
+    """NVRTC leaves its thread in the C locale, where UTF-8 cannot be read, so it gets its own."""
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(_compile, name, text, architecture).result()
+
+
+def _compile(name: str, text: str, architecture: int) -> bytes:
     nvrtc, header = _nvrtc(), (KERNELS / "ptx.cuh").read_bytes()
     flags = [flag.encode() for flag in (f"--gpu-architecture=compute_{architecture}", *_FLAGS)]
     source = text.encode(), f"{name}.cu".encode()

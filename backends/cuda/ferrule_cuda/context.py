@@ -7,20 +7,8 @@ import os
 import threading
 import weakref
 
-from ferrule.plugin import BackendError
 from ferrule_cuda.adapters import Adapter
 from ferrule_cuda.api import Handle, attempt, call, driver
-
-_process = os.getpid()
-"""Kept here, since asking would cost a step a dozen system calls."""
-
-
-def _forked() -> None:
-    global _process
-    _process = os.getpid()
-
-
-os.register_at_fork(after_in_child=_forked)
 
 
 class Context:
@@ -33,10 +21,9 @@ class Context:
     def __init__(self, adapter: Adapter) -> None:
         self.adapter = adapter
         self._lock = threading.RLock()
-        self._process = _process
+        self._process = os.getpid()
         self._serials = itertools.count()
         self._owned: dict[int, tuple[str, Handle]] = {}
-        self._open = True
         doing = f"opening {adapter.name}"
         self._handle = call("cuDevicePrimaryCtxRetain", adapter.handle, doing=doing)
         try:
@@ -52,18 +39,10 @@ class Context:
         self._shut.atexit = False
 
     def __enter__(self) -> None:
-        self.check()
         call("cuCtxPushCurrent", self._handle, doing="taking up its context")
 
     def __exit__(self, *exception: object) -> None:
         attempt("cuCtxPopCurrent")
-
-    def check(self) -> None:
-        """Pinned memory is gone too, both after `close` and in a forked child."""
-        if not self._open:
-            raise BackendError("This CUDA device is closed.")
-        if _process != self._process:
-            raise BackendError("A CUDA device does not survive a fork.")
 
     def adopt(self, owner: object, handle: Handle, destroy: str) -> Handle:
         serial = next(self._serials)
@@ -72,15 +51,14 @@ class Context:
         return handle
 
     def close(self) -> None:
-        self._open = False
-        if _process == self._process:
+        if os.getpid() == self._process:
             with self._lock:
                 for serial in reversed(list(self._owned)):
                     self._destroy(serial)
                 self._shut()
 
     def _destroy(self, serial: int) -> None:
-        if _process != self._process:  # A driver's threads and locks do not survive a fork.
+        if os.getpid() != self._process:  # A driver's threads and locks do not survive a fork.
             return
         with self._lock:
             if owned := self._owned.pop(serial, None):
@@ -97,6 +75,6 @@ def _when_idle(context: Handle, stream: Handle, destroy: str, handle: Handle) ->
 
 
 def _shut(process: int, device: Handle, context: Handle, stream: Handle) -> None:
-    if _process == process:
+    if os.getpid() == process:
         _when_idle(context, stream, "cuStreamDestroy", stream)
         attempt("cuDevicePrimaryCtxRelease", device)

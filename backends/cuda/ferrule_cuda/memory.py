@@ -18,11 +18,10 @@ class Allocation:
             raise OutOfMemoryError(
                 f"Cannot allocate {nbytes:,} bytes on {adapter.name}, which has {adapter.memory:,}."
             )
-        # Kernels read 16 bytes at a time, and CUDA has no empty allocations.
-        self.nbytes, doing = max(nbytes + -nbytes % 16, 16), f"allocating {nbytes:,} bytes"
-        pointer = call("cuMemAlloc", self.nbytes, doing=doing)
+        doing = f"allocating {nbytes:,} bytes"
+        pointer = call("cuMemAlloc", nbytes, doing=doing)
         self.address = int(context.adopt(self, pointer, "cuMemFree"))
-        call("cuMemsetD8Async", pointer, 0, self.nbytes, context.stream, doing=doing)
+        call("cuMemsetD8Async", pointer, 0, nbytes, context.stream, doing=doing)
 
 
 class Pinned:

@@ -6,12 +6,11 @@ import ctypes
 import hashlib
 from pathlib import Path
 
-from ferrule.kernelkit import BinaryCache
+from ferrule.kernelkit import BinaryCache, Entry
 from ferrule.plugin import BackendError, DeviceLostError, OutOfMemoryError
 from ferrule_cuda.api import Handle, attempt, call, driver
 from ferrule_cuda.context import Context
 from ferrule_cuda.features import ARCHITECTURES, ptx_name
-from ferrule_cuda.source import Entry
 
 
 class Modules:
@@ -23,13 +22,13 @@ class Modules:
         self._modules: dict[str, Handle] = {}
         self._functions: dict[Entry, Handle] = {}
 
-    def function(self, entry: Entry) -> Handle:
+    def function(self, unit: str, entry: Entry) -> Handle:
         """Inside `with context`."""
         if entry not in self._functions:
-            if entry.unit not in self._modules:
-                loaded = self._load(entry.unit)
-                self._modules[entry.unit] = self._context.adopt(self, loaded, "cuModuleUnload")
-            wanted = self._modules[entry.unit], entry.name.encode()
+            if unit not in self._modules:
+                loaded = self._load(unit)
+                self._modules[unit] = self._context.adopt(self, loaded, "cuModuleUnload")
+            wanted = self._modules[unit], entry.name.encode()
             doing = f"loading the kernel {entry.name}"
             self._functions[entry] = call("cuModuleGetFunction", *wanted, doing=doing)
         return self._functions[entry]

@@ -6,13 +6,12 @@ import functools
 
 from ferrule import ir
 from ferrule.ir import Tensor
-from ferrule.kernelkit import Lowering, Product, Rule, View, rules_for_products
+from ferrule.kernelkit import Lowering, Product, Rule, Variant, View, rules_for_products
+from ferrule.plugin import FEW_TOKENS
 from ferrule_cuda.features import Features
 from ferrule_cuda.source import tuned
-from ferrule_cuda.variants import VARIANTS, Variant, number
+from ferrule_cuda.variants import VARIANTS, number
 
-_FEW_TOKENS = 16
-"""Up to here, reading the weights again for each four tokens beats filling tiles with padding."""
 _TYPICAL_PROMPT = 256
 """A plan for many tokens also runs fewer, so tiles are sized to fill the device with this many."""
 
@@ -22,7 +21,8 @@ def product_rules(features: Features, deterministic: bool) -> dict[str, Rule]:
 
     def lower(kit: Lowering, product: Product) -> None:
         variant = _roomy_variant(product)
-        if variant and (deterministic or product.tokens.limit <= _FEW_TOKENS):
+        # With few tokens, reading the weights again for each four beats padding tiles.
+        if variant and (deterministic or product.tokens.limit <= FEW_TOKENS):
             for some in product.in_threes():
                 _matvec(kit, some, variant, features)
         else:
@@ -66,7 +66,7 @@ def _matvec(kit: Lowering, product: Product, variant: Variant, features: Feature
 
 def _kind(kit: Lowering, w: Tensor, features: Features) -> str:
     """A state keeps its file layout, which only the kernel for floats reads."""
-    if w.dtype.quantized and not isinstance(kit.values(w).view.buffer, int):
+    if w.dtype.quantized and not kit.values(w).state:
         return "SHIFTED" if w.dtype.has_minimum else "SIDED" if w.dtype.group == 16 else "SCALED"
     return "HALVES" if w.dtype is ir.F16 and features.tensor_cores else "FLOATS"
 

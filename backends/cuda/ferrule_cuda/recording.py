@@ -4,78 +4,59 @@ reads the run-time lengths from a small table on the device."""
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
-from typing import cast
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from ferrule.kernelkit import Launch, Segment, View
-from ferrule.plugin import Buffer
 from ferrule_cuda.api import Handle, attempt, call, driver
 from ferrule_cuda.context import Context
 from ferrule_cuda.modules import Modules
-from ferrule_cuda.source import entry_for
-from ferrule_cuda.transfers import DeviceBuffer, Transfers
+from ferrule_cuda.source import locate
 
 _DOING = "building a graph"
 
 
 class CudaRecording:
+    """`address` gives a view's, or that of the fault report for None."""
+
     def __init__(
         self,
         context: Context,
-        transfers: Transfers,
         modules: Modules,
         segment: Segment,
-        buffers: Sequence[Buffer],
+        address: Callable[[View | None], int],
+        table: int,
     ) -> None:
+        def word(argument: View | int | float | None) -> int:
+            if argument is None or isinstance(argument, View):
+                return address(argument)
+            packed = struct.pack("<f" if isinstance(argument, float) else "<I", argument)
+            return int.from_bytes(packed, "little")
+
+        def bound(launch: Launch) -> _Bound:
+            unit, entry = locate(launch)
+            words = [table, *(word(launch.arguments[place]) for place in entry.passed)]
+            return _Bound(modules.function(unit, entry), launch, words)
+
         self._context = context
-        self._transfers = transfers
-        self._names = [dim.name for dim in segment.dims]
-        self._table = transfers.allocate(4 * len(segment.dims))
-        self._extents: list[int] | None = None
-        self._results = [(_address(view, buffers), size) for view, size in segment.results]
-        self._ranges: list[tuple[int, int]] = []
-        """The results, at the last extents."""
-        self._waves = [[self._bound(x, buffers, modules) for x in wave] for wave in segment.waves]
+        self._waves = [[bound(launch) for launch in wave] for wave in segment.waves]
         self._graph = _Graph(context, self._waves, timed=False)
 
     def replay(self, extents: Sequence[int]) -> None:
-        self._launch(self._graph, extents)
+        call("cuGraphLaunch", self._graph.handle, self._context.stream, doing="starting work")
 
     def time(self, extents: Sequence[int]) -> list[tuple[float, float]]:
         """Launches run one at a time here, with an event after each. They are still in a graph,
         or the gaps that Python leaves between them would be counted."""
         graph = _Graph(self._context, [[x] for wave in self._waves for x in wave], timed=True)
-        self._launch(graph, extents)
-        self._transfers.wait()
-        with self._context:
-            times = [
-                call("cuEventElapsedTime", graph.events[0], event, doing="timing") / 1000
-                for event in graph.events[1:]
-            ]
+        call("cuGraphLaunch", graph.handle, self._context.stream, doing="starting work")
+        call("cuStreamSynchronize", self._context.stream, doing="running")
+        times = [
+            call("cuEventElapsedTime", graph.events[0], event, doing="timing") / 1000
+            for event in graph.events[1:]
+        ]
         return [(start, stop - start) for start, stop in zip([0.0, *times], times, strict=False)]
-
-    def _launch(self, graph: _Graph, extents: Sequence[int]) -> None:
-        if self._extents != list(extents):
-            self._extents, named = None, dict(zip(self._names, extents, strict=True))
-            self._transfers.write(self._table, 0, np.array(extents, np.uint32).view(np.uint8))
-            self._ranges = [(address, size.at(named)) for address, size in self._results]
-            self._extents = list(extents)
-        self._transfers.launch(graph.handle, self._ranges)
-
-    def _bound(self, launch: Launch, buffers: Sequence[Buffer], modules: Modules) -> _Bound:
-        entry, words = entry_for(launch), [self._table.address]
-        for argument in (launch.arguments[place] for place in entry.passed):
-            if argument is None:
-                words.append(self._transfers.fault_address)
-            elif isinstance(argument, View):
-                words.append(_address(argument, buffers))
-            else:
-                packed = struct.pack("<f" if isinstance(argument, float) else "<I", argument)
-                words.append(int.from_bytes(packed, "little"))
-        with self._context:
-            return _Bound(modules.function(entry), launch, words)
 
 
 class _Bound:
@@ -106,18 +87,12 @@ class _Graph:
             self.events.append(context.adopt(self, event, "cuEventDestroy"))
             return [add("EventRecord", after, event)]
 
-        with context:
-            graph = call("cuGraphCreate", 0, doing=_DOING)
-            try:
-                last = stamped([])
-                for wave in waves:
-                    last = stamped([add("Kernel", last, launch.parameters) for launch in wave])
-                made = call("cuGraphInstantiate", graph, 0, doing=_DOING)
-                self.handle = context.adopt(self, made, "cuGraphExecDestroy")
-            finally:
-                attempt("cuGraphDestroy", graph)
-
-
-def _address(view: View, buffers: Sequence[Buffer]) -> int:
-    buffer = buffers[view.buffer] if isinstance(view.buffer, int) else view.buffer
-    return cast("DeviceBuffer", buffer).memory.address + view.offset
+        graph = call("cuGraphCreate", 0, doing=_DOING)
+        try:
+            last = stamped([])
+            for wave in waves:
+                last = stamped([add("Kernel", last, launch.parameters) for launch in wave])
+            made = call("cuGraphInstantiate", graph, 0, doing=_DOING)
+            self.handle = context.adopt(self, made, "cuGraphExecDestroy")
+        finally:
+            attempt("cuGraphDestroy", graph)

@@ -11,55 +11,22 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ferrule.kernelkit import Kernel, Launch, foundation, portable_kernels, read_kernels
-from ferrule.plugin import BackendError
-from ferrule_cuda.variants import VARIANTS, Variant
+from ferrule.kernelkit import (
+    Entry,
+    Kernel,
+    Launch,
+    Variant,
+    entry_for,
+    foundation,
+    portable_kernels,
+    read_kernels,
+)
+from ferrule_cuda.variants import VARIANTS
 
 KERNELS = Path(__file__).with_name("kernels")
 PORTABLE_THREADS = 128
 
 _PORTABLE_UNIT = "portable"
-
-
-@dataclass(frozen=True, eq=False)
-class Entry:
-    """One variant of one kernel."""
-
-    unit: str
-    kernel: Kernel
-    variant: Variant
-
-    @functools.cached_property
-    def name(self) -> str:
-        fixed = (f"_{name}{value}" for name, value in self.variant.constants.items())
-        return f"{self.kernel.name}_{self.variant.threads}{''.join(fixed)}"
-
-    @functools.cached_property
-    def passed(self) -> tuple[int, ...]:
-        """The places, among the kernel's fields, of those that follow the extents."""
-        return tuple(
-            place
-            for place, field in enumerate(self.kernel.fields)
-            if field.kind != "Shared" and field.name not in self.variant.constants
-        )
-
-    def lines(self) -> Iterator[str]:
-        kernel, variant = self.kernel, self.variant
-        fields = [kernel.fields[place] for place in self.passed]
-        parameters = ", ".join(["In extents", *(f"{x.kind} {x.name}" for x in fields)])
-        yield f"namespace in_{self.name} {{"
-        for name, value in {"THREADS": variant.threads, **variant.constants}.items():
-            yield f"constexpr unsigned {name} = {value}u;"
-        yield (KERNELS / "dialect.cuh").read_text(encoding="utf-8")
-        yield foundation()
-        yield kernel.preamble
-        bounds = f"__launch_bounds__({variant.threads}, {variant.min_blocks})"
-        yield f'extern "C" __global__ void {bounds} {self.name}({parameters}) {{'
-        yield from (
-            f"__shared__ uint {x.name}[THREADS];" for x in kernel.fields if x.kind == "Shared"
-        )
-        yield f"{kernel.prologue}{kernel.body}}}"
-        yield "}"
 
 
 @dataclass(frozen=True)
@@ -75,44 +42,42 @@ def tuned(name: str) -> Kernel:
     return read_kernels(KERNELS / f"{name}.cu")[name]
 
 
+@functools.cache
+def entries() -> dict[str, list[Entry]]:
+    """By unit: one for the portable kernels, and one for each hot kernel."""
+    portable = [Entry(x, Variant(PORTABLE_THREADS, {})) for x in portable_kernels().values()]
+    hot = {name: [Entry(tuned(name), x) for x in variants] for name, variants in VARIANTS.items()}
+    return {_PORTABLE_UNIT: portable} | hot
+
+
 def units() -> dict[str, Unit]:
-    """One for the portable kernels, and one for each hot kernel."""
-    portable = [entry for kernel in portable_kernels().values() for entry in _entries(kernel)]
-    grouped = {_PORTABLE_UNIT: portable} | {name: _entries(tuned(name)) for name in VARIANTS}
     return {
         name: Unit(
-            "\n".join(['#include "ptx.cuh"', *(line for x in entries for line in x.lines()), ""]),
-            tuple(entry.name for entry in entries),
+            "\n".join(['#include "ptx.cuh"', *(line for x in some for line in _lines(x)), ""]),
+            tuple(entry.name for entry in some),
         )
-        for name, entries in grouped.items()
+        for name, some in entries().items()
     }
 
 
-def entry_for(launch: Launch) -> Entry:
-    """Of the variants that fit, the one that fixes the most."""
-    kernel = launch.kernel
-    pairs = zip(kernel.fields, launch.arguments, strict=True)
-    constants = {field.name: value for field, value in pairs if field.kind == "Constant"}
-    fitting = [
-        entry
-        for entry in _entries(kernel)
-        if entry.variant.threads == launch.threads
-        and entry.variant.constants.items() <= constants.items()
-    ]
-    if not fitting:
-        raise BackendError(
-            f"The CUDA kernel {kernel.name} has no variant for {launch.threads} threads and "
-            f"{constants}. This is a fault in Ferrule's rules for it."
-        )
-    return max(fitting, key=lambda entry: len(entry.variant.constants))
+def locate(launch: Launch) -> tuple[str, Entry]:
+    """The unit and the entry that run it."""
+    unit = launch.kernel.name if launch.kernel.name in VARIANTS else _PORTABLE_UNIT
+    return unit, entry_for(launch, entries()[unit])
 
 
-@functools.cache
-def _entries(kernel: Kernel) -> list[Entry]:
-    if portable_kernels().get(kernel.name) is kernel:
-        return [Entry(_PORTABLE_UNIT, kernel, Variant(PORTABLE_THREADS, {}))]
-    known = {field.name for field in kernel.fields if field.kind == "Constant"}
-    variants = VARIANTS.get(kernel.name, ())
-    if unknown := {name for variant in variants for name in variant.constants} - known:
-        raise BackendError(f"Kernel {kernel.name} has no Constant {', '.join(sorted(unknown))}.")
-    return [Entry(kernel.name, kernel, variant) for variant in variants]
+def _lines(entry: Entry) -> Iterator[str]:
+    kernel, variant = entry.kernel, entry.variant
+    fields = [kernel.fields[place] for place in entry.passed]
+    parameters = ", ".join(["In extents", *(f"{x.kind} {x.name}" for x in fields)])
+    yield f"namespace in_{entry.name} {{"
+    for name, value in {"THREADS": variant.threads, **variant.constants}.items():
+        yield f"constexpr unsigned {name} = {value}u;"
+    yield (KERNELS / "dialect.cuh").read_text(encoding="utf-8")
+    yield foundation()
+    yield kernel.preamble
+    bounds = f"__launch_bounds__({variant.threads}, {variant.min_blocks})"
+    yield f'extern "C" __global__ void {bounds} {entry.name}({parameters}) {{'
+    yield from (f"__shared__ uint {x.name}[THREADS];" for x in kernel.fields if x.kind == "Shared")
+    yield f"{kernel.prologue}{kernel.body}}}"
+    yield "}"

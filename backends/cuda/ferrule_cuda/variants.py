@@ -2,22 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
-from ferrule.kernelkit import read_defines
+from ferrule.kernelkit import Variant, read_defines
 
 _HEAD_WIDTHS = 64, 128, 256, 512
-
-
-@dataclass(frozen=True)
-class Variant:
-    threads: int
-    constants: Mapping[str, int]
-    """The `Constant` parameters that are fixed at compile time. The rest are passed at launch."""
-    min_blocks: int = 1
-    """Blocks that must fit one multiprocessor together, which limits a thread's registers."""
 
 
 def number(kernel: str, define: str) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ferrule import ir
 from ferrule.kernelkit import Attention, Lowering, Rule, Size, rules_for_attention
+from ferrule.plugin import FEW_TOKENS
 from ferrule_vulkan.features import Features
 from ferrule_vulkan.glsl import number, tuned
 
@@ -13,7 +14,6 @@ _BUSY_TEAMS = 1024
 _FIXED_SPLITS = 8
 _REGISTER_PIECES = 8
 """How many runs of eight floats a thread may hold, of queries and of sums together."""
-_FEW_TOKENS = 16
 _WIDEST_ON_CORES = 128
 """A wider head's queries and sums would not stay in registers."""
 
@@ -32,7 +32,7 @@ def _suits_cores(job: Attention, features: Features) -> bool:
     return (
         features.cores is not None
         and features.subgroup // features.cores[0] in (1, 2, 4)
-        and job.tokens.limit > _FEW_TOKENS
+        and job.tokens.limit > FEW_TOKENS
         and all(
             pool.dtype is not ir.F32 and pool.width % 16 == 0 and pool.width <= _WIDEST_ON_CORES
             for pool in (job.keys, job.values)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import ferrule_vulkan
-from ferrule.plugin import BackendError, Device, DeviceInfo, DeviceOptions
+from ferrule.plugin import BackendError, Device, DeviceInfo, DeviceOptions, may_have_gpu
 from ferrule_vulkan.features import Features
 
 
@@ -21,6 +21,9 @@ class VulkanBackend:
 
     name = "vulkan"
     api_version = 1
+
+    def worth_asking(self) -> bool:
+        return may_have_gpu()
 
     def devices(self) -> list[DeviceInfo]:
         _import_bindings()

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import functools
-
 from ferrule import ir
 from ferrule.ir import Tensor
 from ferrule.kernelkit import Argument, Lowering, Product, Rule, View, rules_for_products
+from ferrule.plugin import FEW_TOKENS
 from ferrule_vulkan.features import Features
 from ferrule_vulkan.glsl import number, tuned
 
 _THREADS = 256
-_FEW_TOKENS = 16
-"""Up to here, reading the weights again for each four tokens beats filling tiles with padding."""
 _BUSY_GROUPS = 256
 """Work groups that fill a large GPU. A product takes smaller tiles to reach this many."""
 _TILES = (128, 64), (64, 64), (64, 32)
@@ -23,7 +20,8 @@ _SHORT_PROMPT = 96
 
 def product_rules(features: Features, deterministic: bool) -> dict[str, Rule]:
     def lower(kit: Lowering, product: Product) -> None:
-        if deterministic or product.tokens.limit <= _FEW_TOKENS:
+        # With few tokens, reading the weights again for each four beats padding tiles.
+        if deterministic or product.tokens.limit <= FEW_TOKENS:
             # One pipeline for every batch is what makes a row's bits the same in all of them.
             batch = 4 if deterministic or product.tokens.limit > 1 else 1
             for some in product.in_threes():
@@ -81,20 +79,19 @@ def _matmat(kit: Lowering, product: Product, features: Features) -> None:
         kernel, threads = tuned("tiled"), number("tiled", "SIDE") ** 2
         given["x"] = product.normed(kit)
 
-    def multiply(
-        counts: range, w: Tensor, y: Tensor | View, ending: int, other: Tensor | View
-    ) -> None:
-        (rows, tokens), height = _tile(w, counts[-1]), w.type.bounds[0]
-        groups = product.tokens.tiles(tokens) * -(-height // rows)
-        tile = {"TILE_ROWS": rows, "TILE_TOKENS": tokens, "rows": height, "ending": ending}
-        tile |= {"fewest": counts[0], "most": counts[-1]}
-        kit.launch(kernel, groups, threads=threads, w=w, y=y, other=other, **tile, **given)
-
     limit = product.tokens.limit
     short = min(_SHORT_PROMPT, limit)
-    alike = all(_tile(w, short) == _tile(w, limit) for w in product.matrices)
-    for first, last in [(1, limit)] if alike else [(1, short), (short + 1, limit)]:
-        product.one_by_one(kit, functools.partial(multiply, range(first, last + 1)))
+
+    def multiply(w: Tensor, y: Tensor | View, ending: int, other: Tensor | View) -> None:
+        alike, height = _tile(w, short) == _tile(w, limit), w.type.bounds[0]
+        for fewest, most in [(1, limit)] if alike else [(1, short), (short + 1, limit)]:
+            rows, tokens = _tile(w, most)
+            groups = product.tokens.tiles(tokens) * -(-height // rows)
+            tile = {"TILE_ROWS": rows, "TILE_TOKENS": tokens, "rows": height, "ending": ending}
+            tile |= {"fewest": fewest, "most": most}
+            kit.launch(kernel, groups, threads=threads, w=w, y=y, other=other, **tile, **given)
+
+    product.one_by_one(kit, multiply)
 
 
 def _tile(w: Tensor, count: int) -> tuple[int, int]:

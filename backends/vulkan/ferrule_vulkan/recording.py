@@ -39,7 +39,7 @@ class VulkanRecording:
         self._context = context
         self._transfers = transfers
         self._segment = segment
-        self._launches = [launch for wave in segment.waves for launch in wave]
+        self._launches = segment.launches
         # A launch for at most one token is not worth an indirect dispatch.
         varying = (x.groups for x in self._launches if x.groups.dim and x.groups.dim.limit > 1)
         self._grids = {size: index for index, size in enumerate(dict.fromkeys(varying))}
@@ -170,8 +170,7 @@ class VulkanRecording:
 
 
 def _memory(view: View, buffers: Sequence[Buffer]) -> Allocation:
-    buffer = buffers[view.buffer] if isinstance(view.buffer, int) else view.buffer
-    return cast("DeviceBuffer", buffer).memory
+    return cast("DeviceBuffer", view.holder(buffers)).memory
 
 
 def _grid(groups: int) -> tuple[int, int, int]:

@@ -8,9 +8,8 @@ from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple
 
 from ferrule.ir import Body, Graph, Node, Tensor, reshape
-from ferrule.plugin import Slot
+from ferrule.plugin import ALIGNMENT, Slot
 
-ALIGNMENT = 256
 """Enough for any vector load, and for the buffer offsets of every GPU API."""
 
 

@@ -11,6 +11,7 @@ from ferrule.engine.graphs import PAGE_SIZE, PAGES, CacheLayout, can_select, ste
 from ferrule.engine.selection import selection_inputs
 from ferrule.ir import Array
 from ferrule.nn import Network
+from ferrule.plugin import FEW_TOKENS
 from ferrule.scheduler import Plan, Scheduler
 
 MAX_OUTPUTS = 128
@@ -19,7 +20,6 @@ MAX_OUTPUTS = 128
 MAX_ACTIVE = 32
 """Sequences that hold cache pages at once. The rest of a batch waits its turn."""
 
-_SMALL_BATCH = 16
 _FIRST_PAGES = 32
 
 
@@ -139,4 +139,4 @@ def first_pages(layout: CacheLayout) -> int:
 
 
 def _bucket(count: int, most: int) -> int:
-    return 1 if count <= 1 else min(_SMALL_BATCH, most) if count <= _SMALL_BATCH else most
+    return 1 if count <= 1 else min(FEW_TOKENS, most) if count <= FEW_TOKENS else most

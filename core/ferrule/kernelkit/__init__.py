@@ -14,12 +14,15 @@ from ferrule.kernelkit.launch import Launch, Size, View
 from ferrule.kernelkit.layouts import foundation
 from ferrule.kernelkit.lowering import Argument, Lowering, Rule
 from ferrule.kernelkit.products import Product, rules_for_products
+from ferrule.kernelkit.stream import Stream, StreamDriver
+from ferrule.kernelkit.variants import Entry, Variant, entry_for
 
 __all__ = [
     "Argument",
     "Attention",
     "BinaryCache",
     "Driver",
+    "Entry",
     "Kernel",
     "KernelDevice",
     "Launch",
@@ -29,7 +32,11 @@ __all__ = [
     "Rule",
     "Segment",
     "Size",
+    "Stream",
+    "StreamDriver",
+    "Variant",
     "View",
+    "entry_for",
     "foundation",
     "portable_kernels",
     "read_defines",

@@ -7,13 +7,13 @@ from collections.abc import Mapping
 
 from ferrule.ir import Node, Weight
 from ferrule.kernelkit.driver import Driver
-from ferrule.kernelkit.heap import ALIGNMENT, Heap
+from ferrule.kernelkit.heap import Heap
 from ferrule.kernelkit.launch import Size, View
 from ferrule.kernelkit.launcher import Launcher
 from ferrule.kernelkit.layouts import has_layout
 from ferrule.kernelkit.long_tail import LONG_TAIL
 from ferrule.kernelkit.lowering import Lowering, Rule
-from ferrule.plugin import Buffer, DeviceOptions, Program
+from ferrule.plugin import ALIGNMENT, Buffer, DeviceOptions, Program
 
 _STRUCTURAL = {"reshape": ("shape",), "scan": ("body", "limit")}
 _MOST_VALUES = 2**32 - 2**24

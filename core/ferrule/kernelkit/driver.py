@@ -22,6 +22,15 @@ class Segment:
     results: Sequence[tuple[View, Size]]
     """What will be read next, with its length in bytes, for a driver that can fetch it ahead."""
 
+    @property
+    def launches(self) -> list[Launch]:
+        return [launch for wave in self.waves for launch in wave]
+
+    def groups(self, extents: Sequence[int]) -> list[int]:
+        """How many work groups each launch needs, which may be none."""
+        named = {dim.name: extent for dim, extent in zip(self.dims, extents, strict=True)}
+        return [launch.groups.at(named) for launch in self.launches]
+
 
 class Recording(Protocol):
     def replay(self, extents: Sequence[int]) -> None:

@@ -11,9 +11,7 @@ import numpy as np
 from ferrule.ir import Array, Weight
 from ferrule.kernelkit.launch import View
 from ferrule.kernelkit.layouts import planes
-from ferrule.plugin import Buffer
-
-ALIGNMENT = 256
+from ferrule.plugin import ALIGNMENT, Buffer
 
 _SLABS = 1 << 20, 128 << 20
 _REMNANTS = 8

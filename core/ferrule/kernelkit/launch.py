@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import cast
 
 from ferrule.ir import Dim, Node
 from ferrule.kernelkit.kernel import Kernel
@@ -56,6 +57,9 @@ class View:
     nbytes: int
     """At most: a state's buffer ends sooner while it has not grown to its limit."""
 
+    def holder(self, buffers: Sequence[Buffer]) -> Buffer:
+        return buffers[self.buffer] if isinstance(self.buffer, int) else self.buffer
+
     def overlaps(self, other: View) -> bool:
         return (
             self.offset < other.offset + other.nbytes
@@ -71,6 +75,8 @@ class Values:
     view: View
     format: int
     groups: int
+    state: bool
+    """Whether it changes from run to run, and so is as in a file and never repacked."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,6 +88,11 @@ class Launch:
     threads: int
     arguments: tuple[View | int | float | None, ...]
     """One for each of the kernel's fields. The driver supplies a `Fault` or a `Shared`."""
+
+    @property
+    def constants(self) -> dict[str, int]:
+        pairs = zip(self.kernel.fields, self.arguments, strict=True)
+        return {field.name: cast("int", x) for field, x in pairs if field.kind == "Constant"}
 
     def given(self, *kinds: str) -> list[View | int | float | None]:
         """The arguments of these kinds, in order."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import time
 import weakref
 from collections.abc import Iterator, Sequence
@@ -49,8 +48,8 @@ class Launcher:
         for segment, recording in self._recorded(buffers):
             now = time.perf_counter()
             origin = origin or now
-            launches = itertools.chain.from_iterable(segment.waves)
-            for launch, (start, seconds) in zip(launches, recording.time(extents), strict=True):
+            timed = zip(segment.launches, recording.time(extents), strict=True)
+            for launch, (start, seconds) in timed:
                 start += now - origin
                 times.append(KernelTime(launch.kernel.name, launch.node, start, seconds))
         return times
@@ -86,15 +85,13 @@ def _parts(
 
 
 def _unrolled(parts: Sequence[Segment | _Repeat], buffers: Sequence[Buffer]) -> Iterator[Segment]:
-    def holder(view: View) -> Buffer:
-        return buffers[view.buffer] if isinstance(view.buffer, int) else view.buffer
-
     for part in parts:
         if isinstance(part, Segment):
             yield part
             continue
         loop, count = part.loop, np.zeros(1, np.int32)
-        holder(loop.count).read(loop.count.offset, count.view(np.uint8))
+        loop.count.holder(buffers).read(loop.count.offset, count.view(np.uint8))
         for step in range(min(int(count[0]), loop.limit)):
-            holder(loop.index).write(loop.index.offset, np.array([step], np.int32).view(np.uint8))
+            index = np.array([step], np.int32).view(np.uint8)
+            loop.index.holder(buffers).write(loop.index.offset, index)
             yield from _unrolled(part.parts, buffers)

@@ -99,7 +99,7 @@ class Lowering:
         view = self.view(tensor)
         state = isinstance(view.buffer, int)
         groups = 0 if state else math.prod(tensor.type.bounds) // GROUP
-        return Values(view, format_of(tensor.dtype, state=state), groups)
+        return Values(view, format_of(tensor.dtype, state=state), groups, state)
 
     def lower(self, graph: Graph) -> list[Launch | Loop]:
         outer, self._steps = self._steps, []

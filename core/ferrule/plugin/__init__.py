@@ -2,7 +2,9 @@
 
 from ferrule.errors import BackendError, DeviceLostError, InputError, OutOfMemoryError
 from ferrule.plugin.contract import (
+    ALIGNMENT,
     API_VERSION,
+    FEW_TOKENS,
     Backend,
     Buffer,
     Device,
@@ -14,10 +16,13 @@ from ferrule.plugin.contract import (
     Program,
     Slot,
 )
+from ferrule.plugin.hardware import may_have_gpu
 from ferrule.plugin.hooks import hookimpl
 
 __all__ = [
+    "ALIGNMENT",
     "API_VERSION",
+    "FEW_TOKENS",
     "Backend",
     "BackendError",
     "Buffer",
@@ -33,4 +38,5 @@ __all__ = [
     "Program",
     "Slot",
     "hookimpl",
+    "may_have_gpu",
 ]

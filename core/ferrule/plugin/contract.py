@@ -18,6 +18,10 @@ from ferrule.ir import Array, Graph, Node, Tensor, Weight
 
 API_VERSION = 1
 """Goes up only when a backend written for the last one could stop working."""
+ALIGNMENT = 256
+"""Every tensor starts at a multiple of this many bytes."""
+FEW_TOKENS = 16
+"""A model has one plan for a token, one for up to this many, and one for more."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +56,7 @@ class DeviceOptions:
 
 @dataclass(frozen=True)
 class Slot:
-    """Where a tensor is: a byte offset, a multiple of 256, into one of the buffers of a run."""
+    """Where a tensor is: an aligned byte offset into one of the buffers of a run."""
 
     buffer: int
     offset: int
@@ -165,6 +169,9 @@ class Device(Protocol):
 
 
 class Backend(Protocol):
+    """It may add `worth_asking() -> bool`, if finding its devices means loading a driver. With
+    False, which says that none could beat the host, `backend="auto"` passes it by."""
+
     @property
     def name(self) -> str:
         """The name of its entry point."""

@@ -39,20 +39,26 @@ class Plugin:
         return device
 
 
-def load(entry: EntryPoint) -> Plugin:
+def load(entry: EntryPoint) -> Backend:
     with contained("It failed to load"):
         backend = _backend(entry)
         _require_version(backend)
         if getattr(backend, "name", None) != entry.name:
             raise _no_hook(entry)
-        return _admitted(backend)
+        return backend
+
+
+def worth_asking(backend: Backend) -> bool:
+    with contained("It failed to load"):
+        return not hasattr(backend, "worth_asking") or bool(backend.worth_asking())
 
 
 def adopt(backend: Backend) -> Plugin:
-    """For a backend that is not installed, with the checks that it would then meet."""
+    """Asks for its devices. It need not be installed."""
     with contained("It failed to load"):
         _require_version(backend)
-        return _admitted(backend)
+        _require_methods(backend, Backend, "Its backend")
+        return Plugin(backend, _checked(backend.devices(), backend.name))
 
 
 @contextlib.contextmanager
@@ -98,11 +104,6 @@ def _require_version(backend: Backend) -> None:
         raise BackendError(f"Its backend has no api_version; this Ferrule has {API_VERSION}.")
     if version != API_VERSION:
         raise BackendError(f"It targets plugin API {version!r} and {_MISMATCH}")
-
-
-def _admitted(backend: Backend) -> Plugin:
-    _require_methods(backend, Backend, "Its backend")
-    return Plugin(backend, _checked(backend.devices(), backend.name))
 
 
 def _no_hook(entry: EntryPoint) -> BackendError:

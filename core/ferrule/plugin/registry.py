@@ -8,7 +8,7 @@ from importlib.metadata import EntryPoint, entry_points
 
 from ferrule.errors import BackendError
 from ferrule.plugin import hooks, loading
-from ferrule.plugin.contract import Device, DeviceInfo, DeviceOptions
+from ferrule.plugin.contract import Backend, Device, DeviceInfo, DeviceOptions
 from ferrule.plugin.loading import Plugin
 
 ENTRY_POINT = "ferrule.backends"
@@ -28,6 +28,7 @@ class Registry:
             claims = self._claims.setdefault(entry.name, [])
             if all(claim.value != entry.value for claim in claims):
                 claims.append(entry)
+        self._backends: dict[str, Backend] = {}
         self._outcomes: dict[str, Plugin | str] = {}
 
     def names(self) -> list[str]:
@@ -35,7 +36,7 @@ class Registry:
         return sorted(self._claims)
 
     def devices(self) -> list[DeviceInfo]:
-        return [info for plugin in self._usable() for info in plugin.devices]
+        return [info for plugin in self._usable(self._claims) for info in plugin.devices]
 
     def problems(self) -> dict[str, str]:
         """Why each unusable backend is so."""
@@ -53,7 +54,9 @@ class Registry:
         """The device for "auto", a backend's name or a device id. Never a substitute."""
         if request == AUTO:
             # Memory is no guide: an integrated GPU may report all of the system's.
-            best = [plugin.best for plugin in self._usable()]
+            best = [
+                plugin.best for plugin in self._usable(filter(self._worth_asking, self._claims))
+            ]
             faster = [info for info in best if info.priority > 0 and not info.software]
             return max(faster, key=lambda info: info.priority, default=None) or self.host()
         name, colon, _ = str(request).partition(":")
@@ -68,7 +71,7 @@ class Registry:
 
     def host(self) -> DeviceInfo:
         """The first host. The plugins that come after it are not imported."""
-        for plugin in self._usable():
+        for plugin in self._usable(self._claims):
             for info in plugin.devices:
                 if info.host and not info.software:
                     return info
@@ -78,8 +81,22 @@ class Registry:
     def open(self, info: DeviceInfo, options: DeviceOptions) -> Device:
         return self._loaded(info.backend).open(info, options)
 
-    def _usable(self) -> Iterator[Plugin]:
-        return (found for found in map(self._outcome, self._claims) if isinstance(found, Plugin))
+    def _usable(self, names: Iterable[str]) -> Iterator[Plugin]:
+        return (found for found in map(self._outcome, names) if isinstance(found, Plugin))
+
+    def _worth_asking(self, name: str) -> bool:
+        if isinstance(self._outcomes.get(name), str):
+            return False
+        try:
+            return loading.worth_asking(self._backend(name))
+        except BackendError as error:
+            self._outcomes.setdefault(name, str(error))
+            return False
+
+    def _backend(self, name: str) -> Backend:
+        if name not in self._backends:
+            self._backends[name] = loading.load(self._owner(name))
+        return self._backends[name]
 
     def _loaded(self, name: str) -> Plugin:
         if name not in self._claims:
@@ -93,7 +110,7 @@ class Registry:
     def _outcome(self, name: str) -> Plugin | str:
         if name not in self._outcomes:
             try:
-                self._outcomes[name] = loading.load(self._owner(name))
+                self._outcomes[name] = loading.adopt(self._backend(name))
             except BackendError as error:
                 self._outcomes[name] = str(error)
         return self._outcomes[name]

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ferrule.compiler.memory import ALIGNMENT
 from ferrule.ir import I32, Array, TensorType
+from ferrule.plugin import ALIGNMENT
 
 _MOST_BYTES = 64 << 10
 

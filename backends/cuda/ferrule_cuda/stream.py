@@ -1,0 +1,72 @@
+"""An open CUDA device, as kernelkit's stream driver sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+
+from ferrule.kernelkit import Segment, View
+from ferrule_cuda.adapters import Adapter
+from ferrule_cuda.api import call
+from ferrule_cuda.context import Context
+from ferrule_cuda.features import Features
+from ferrule_cuda.memory import Allocation, Pinned
+from ferrule_cuda.modules import Modules
+from ferrule_cuda.recording import CudaRecording
+from ferrule_cuda.source import PORTABLE_THREADS
+
+_STAGING_BYTES = 16 << 20
+
+
+class CudaStream:
+    threads = PORTABLE_THREADS
+
+    def __init__(self, adapter: Adapter, features: Features, ptx: Path) -> None:
+        self._context = context = Context(adapter)
+        try:
+            with context:
+                self._up = Pinned(context, _STAGING_BYTES)
+                self._down = Pinned(context, _STAGING_BYTES)
+                self._fault = Pinned(context, 8, mapped=True)
+                self._fault_address = self._fault.device_address()
+            self._modules = Modules(context, ptx, features.architecture)
+        except BaseException:
+            context.close()
+            raise
+        self.up, self.down = self._up.bytes, self._down.bytes
+        self._report = self._fault.bytes.cast("i")
+        """An index and one more than its bound, as the dialect's `report` stores them."""
+        self._report[1] = 0
+
+    def __enter__(self) -> None:
+        self._context.__enter__()
+
+    def __exit__(self, *exception: object) -> None:
+        self._context.__exit__()
+
+    def allocate(self, nbytes: int) -> Allocation:
+        return Allocation(self._context, nbytes)
+
+    def upload(self, memory: Allocation, offset: int, length: int, place: int) -> None:
+        copy = memory.address + offset, self._up.address + place, length
+        call("cuMemcpyHtoDAsync", *copy, self._context.stream, doing="uploading")
+
+    def download(self, memory: Allocation, offset: int, length: int, place: int) -> None:
+        copy = self._down.address + place, memory.address + offset, length
+        call("cuMemcpyDtoHAsync", *copy, self._context.stream, doing="downloading")
+
+    def record(
+        self, segment: Segment, find: Callable[[View], Allocation], table: Allocation
+    ) -> CudaRecording:
+        def address(view: View | None) -> int:
+            return find(view).address + view.offset if view else self._fault_address
+
+        return CudaRecording(self._context, self._modules, segment, address, table.address)
+
+    def wait(self) -> tuple[int, int] | None:
+        call("cuStreamSynchronize", self._context.stream, doing="running")
+        (index, beyond), self._report[1] = self._report, 0
+        return (index, beyond % 2**32 - 1) if beyond else None
+
+    def close(self) -> None:
+        self._context.close()

@@ -1,0 +1,250 @@
+"""A whole `Driver`, for an API with a queue that runs its commands in order.
+
+Small writes wait for the next launch, and a run's results are copied back right behind it. So a
+step's inputs, kernels and outputs cost one wait.
+"""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol, TypeVar, cast
+
+import numpy as np
+
+from ferrule.errors import BackendError, InputError
+from ferrule.ir import Array
+from ferrule.kernelkit.driver import Recording, Segment
+from ferrule.kernelkit.launch import View
+from ferrule.plugin import Buffer
+
+Memory = Any
+"""What a stream allocates."""
+Result = TypeVar("Result")
+
+_PART_BYTES = 2 << 20
+"""A long write is sent in parts, so that one crosses the bus while the next is staged."""
+_UNIT = 16
+
+_forks = 0
+"""Counted, since asking for the process's id would cost a step several system calls."""
+
+
+def _forked() -> None:
+    global _forks
+    _forks += 1
+
+
+os.register_at_fork(after_in_child=_forked)
+
+
+class Stream(Protocol):
+    """Every method but `close`, a recording's too, is called inside `with stream`. Only `wait`
+    need wait."""
+
+    @property
+    def threads(self) -> int:
+        """The size of a work group for the portable kernels: a power of two, and at least 8."""
+
+    @property
+    def up(self) -> memoryview:
+        """Host bytes that uploads come from: at least 2 MiB, and best pinned."""
+
+    @property
+    def down(self) -> memoryview:
+        """Host bytes that downloads go to."""
+
+    def __enter__(self) -> object: ...
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object, /) -> None: ...
+
+    def allocate(self, nbytes: int) -> Memory:
+        """Zeros, which allow weak references and outlive the work that uses them. `nbytes` is a
+        positive multiple of 16."""
+
+    def upload(self, memory: Memory, offset: int, length: int, place: int) -> None:
+        """From that place in `up`."""
+
+    def download(self, memory: Memory, offset: int, length: int, place: int) -> None:
+        """To that place in `down`."""
+
+    def record(self, segment: Segment, find: Callable[[View], Memory], table: Memory) -> Recording:
+        """The recording must not keep what `find` gives alive. At each replay, `table` has the
+        extents, as 32-bit words."""
+
+    def wait(self) -> tuple[int, int] | None:
+        """Gives the index and the bound, if a kernel has reported any since the last wait."""
+
+    def close(self) -> None: ...
+
+
+class StreamDriver:
+    def __init__(self, stream: Stream) -> None:
+        self.threads = stream.threads
+        self._stream = stream
+        self._open, self._forks = True, _forks
+        self._writes: list[tuple[Memory, int, int, int]] = []
+        """What is staged and not yet sent, as `upload` takes it."""
+        self._staged = 0
+        self._fetched: list[tuple[weakref.ref[Memory], int, int, int]] = []
+        self._busy = False
+        self._fault: tuple[int, int] | None = None
+
+    def allocate(self, nbytes: int) -> _Buffer:
+        self._check()
+        nbytes = max(nbytes + -nbytes % _UNIT, _UNIT)
+        with self._stream:
+            self._send()  # A write that waits keeps its memory from being freed.
+            self._busy = True
+            return _Buffer(self, self._stream.allocate(nbytes), nbytes)
+
+    def record(self, segment: Segment, buffers: Sequence[Buffer]) -> _Recording:
+        def find(view: View) -> Memory:
+            return cast("_Buffer", view.holder(buffers)).memory
+
+        table = self.allocate(4 * len(segment.dims))
+        with self._stream:
+            work = self._stream.record(segment, find, table.memory)
+        return _Recording(self, segment, work, find, table)
+
+    def close(self) -> None:
+        self._open, self._writes = False, []
+        if self._forks == _forks:  # A driver's threads and locks do not survive a fork.
+            self._stream.close()
+
+    def _write(self, memory: Memory, offset: int, data: Array) -> None:
+        length = len(data)
+        if length > _PART_BYTES:
+            for first in range(0, length, _PART_BYTES):
+                self._write(memory, offset + first, data[first : first + _PART_BYTES])
+                with self._stream:
+                    self._send()
+        elif length:
+            self._fetched = []
+            if self._staged + length > len(self._stream.up):
+                self._wait()
+            place, self._staged = self._staged, self._staged + length + -length % _UNIT
+            self._stream.up[place : place + length] = data.data
+            self._writes.append((memory, offset, length, place))
+
+    def _read(self, memory: Memory, offset: int, data: Array) -> None:
+        down = self._stream.down
+        for first in range(0, len(data), len(down)):
+            part = data.data[first : first + len(down)]
+            place = self._fetch(memory, offset + first, len(part))
+            self._wait()
+            part[:] = down[place : place + len(part)]
+        self._wait()
+        if self._fault:
+            (index, bound), self._fault = self._fault, None
+            raise InputError(f"An index is out of range: {index} is not in 0 to {bound - 1}.")
+
+    def _launch(
+        self,
+        work: Callable[[Sequence[int]], Result],
+        extents: Sequence[int],
+        results: Iterable[tuple[weakref.ref[Memory], int, int]],
+    ) -> Result:
+        """Sends the staged writes, then `work`, then as many of `results` as there is room for."""
+        self._check()
+        with self._stream:
+            self._send()
+            self._fetched, self._busy = [], True
+            outcome = work(extents)
+            self._download(results)
+        return outcome
+
+    def _check(self) -> None:
+        """Pinned memory is gone too, both after `close` and in a forked child."""
+        if not self._open:
+            raise BackendError("This device is closed.")
+        if self._forks != _forks:
+            raise BackendError("A GPU device does not survive a fork.")
+
+    def _wait(self) -> None:
+        """Afterwards all of `up` is free."""
+        if self._busy or self._writes:
+            with self._stream:
+                self._send()
+                self._fault = self._stream.wait() or self._fault
+        self._busy, self._staged = False, 0
+
+    def _send(self) -> None:
+        for write in self._writes:
+            self._busy = True
+            self._stream.upload(*write)
+        self._writes = []
+
+    def _download(self, ranges: Iterable[tuple[weakref.ref[Memory], int, int]]) -> None:
+        self._fetched, used = [], 0
+        for held, offset, length in ranges:
+            if 0 < length <= len(self._stream.down) - used:
+                self._busy = True
+                self._stream.download(held(), offset, length, used)
+                self._fetched.append((held, offset, length, used))
+                used += length + -length % _UNIT
+
+    def _fetch(self, memory: Memory, offset: int, length: int) -> int:
+        """Where in `down` these bytes are, or will be when the device is done."""
+        for held, start, fetched, place in self._fetched:
+            if held() is memory and start <= offset and offset + length <= start + fetched:
+                return place + offset - start
+        with self._stream:
+            self._send()
+            self._download([(weakref.ref(memory), offset, length)])
+        return 0
+
+
+class _Buffer:
+    def __init__(self, driver: StreamDriver, memory: Memory, nbytes: int) -> None:
+        self.memory = memory
+        self._driver = driver
+        self._nbytes = nbytes
+
+    def write(self, offset: int, data: Array) -> None:
+        self._check(offset, len(data))
+        self._driver._write(self.memory, offset, data)
+
+    def read(self, offset: int, data: Array) -> None:
+        self._check(offset, len(data))
+        self._driver._read(self.memory, offset, data)
+
+    def _check(self, offset: int, length: int) -> None:
+        self._driver._check()
+        if not 0 <= offset <= self._nbytes - length:
+            raise BackendError(f"{length:,} bytes at {offset:,} lie outside their buffer.")
+
+
+class _Recording:
+    def __init__(
+        self,
+        driver: StreamDriver,
+        segment: Segment,
+        work: Recording,
+        find: Callable[[View], Memory],
+        table: _Buffer,
+    ) -> None:
+        self._driver = driver
+        self._work = work
+        self._table = table
+        self._names = [dim.name for dim in segment.dims]
+        self._results = [(weakref.ref(find(x)), x.offset, size) for x, size in segment.results]
+        self._extents: list[int] | None = None
+        self._ranges: list[tuple[weakref.ref[Memory], int, int]] = []
+        """The results, at the last extents."""
+
+    def replay(self, extents: Sequence[int]) -> None:
+        self._resize(extents)
+        self._driver._launch(self._work.replay, extents, self._ranges)
+
+    def time(self, extents: Sequence[int]) -> Sequence[tuple[float, float]]:
+        self._resize(extents)
+        return self._driver._launch(self._work.time, extents, ())
+
+    def _resize(self, extents: Sequence[int]) -> None:
+        if self._extents != list(extents):
+            self._extents, named = None, dict(zip(self._names, extents, strict=True))
+            self._table.write(0, np.array(extents, np.uint32).view(np.uint8))
+            self._ranges = [(held, offset, size.at(named)) for held, offset, size in self._results]
+            self._extents = list(extents)

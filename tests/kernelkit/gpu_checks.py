@@ -1,0 +1,166 @@
+"""What holds for every backend over kernelkit. Its tests subclass these, and set `backend`."""
+
+import contextlib
+
+import numpy as np
+import pytest
+
+import ferrule
+from ferrule import ir, runtime
+from ferrule.conformance.draws import random_weight
+from ferrule.conformance.paged_batch import PagedBatch
+from ferrule.ir.dtypes import WEIGHT_TYPES
+from ferrule.kernelkit import heap
+from tests.engine.steps import calls_in_a_step
+from tests.ir.weights import gguf_values
+from tests.models.tiny import random_ids, write_llama
+from tests.text.vocabularies import SMOLLM
+
+
+def mean_kl(expected, actual):
+    def log_softmax(logits):
+        logits = logits.astype(float) - logits.max(-1, keepdims=True)
+        return logits - np.log(np.exp(logits).sum(-1, keepdims=True))
+
+    p, q = log_softmax(expected), log_softmax(actual)
+    return (np.exp(p) * (p - q)).sum(-1).mean()
+
+
+def logits(source, backend, ids, **options):
+    """A chunk of 40 tokens, and then one token by itself, as in decoding."""
+    with runtime.load(source, backend, strict=True, prefill_chunk=40, **options) as model:
+        assert not model.placement.fallbacks and not model.placement.decomposed
+        return model.logits(ids[:41]), set(model.placement.ops)
+
+
+def greedy(source, backend, prompts, count, **options):
+    with runtime.load(source, backend, strict=True, **options) as model:
+        assert not model.placement.fallbacks and not model.placement.decomposed
+        assert set(model.placement.ops) == {f"{backend}:0"}
+        results = model.generate_batch(prompts, max_tokens=count, temperature=0, ignore_eos=True)
+    assert all(len(result.tokens) == count for result in results)
+    return [result.tokens for result in results]
+
+
+class ModelChecks:
+    """Whole models, and with half their layers on the CPU, against the CPU alone."""
+
+    backend: str
+
+    def assert_agreement(self, source, ids, layers, limit, **options):
+        expected, _ = logits(source, "cpu", ids, **options)
+        own = f"{self.backend}:0"
+        for gpu_layers, devices in ((None, {own}), (layers // 2, {"cpu:0", own})):
+            actual, used = logits(source, self.backend, ids, gpu_layers=gpu_layers, **options)
+            assert used == devices
+            assert mean_kl(expected, actual) < limit
+            assert mean_kl(expected[-1:], actual[-1:]) < limit
+
+    @pytest.mark.parametrize(
+        ("kinds", "limit"), [(["f16"], 1e-4), (["q4_k", "q5_k", "q6_k"], 2e-2)], ids=["f16", "k"]
+    )
+    def test_a_model_of_width_512(self, tmp_path, kinds, limit):
+        path = write_llama(tmp_path / "model.gguf", kinds, width=512, head_dim=64)
+        self.assert_agreement(path, random_ids(41), 2, limit)
+
+    def test_a_deterministic_row_has_the_same_bits_in_any_chunk(self, tmp_path):
+        path, ids = write_llama(tmp_path / "model.gguf", ["q8_0"]), random_ids(70)
+        results = set()
+        for chunk in (1, 7, 64):
+            with runtime.load(path, self.backend, deterministic=True, prefill_chunk=chunk) as model:
+                results.add(model.logits(ids).tobytes())
+        assert len(results) == 1
+
+    def test_a_batch_that_outgrows_the_cache_answers_as_on_the_cpu(self, tmp_path):
+        path = write_llama(tmp_path / "model.gguf")
+        prompts = [random_ids(length, seed=length) for length in (700, 3, 400)]
+        cpu, own = (greedy(path, x, prompts, 6, kv_type="f32") for x in ("cpu", self.backend))
+        assert own == cpu
+
+    def test_a_step_makes_the_same_python_calls_at_any_depth(self, tmp_path):
+        def calls(layers):
+            path = write_llama(tmp_path / f"{layers}.gguf", layers=layers, text=False)
+            with runtime.load(path, self.backend, strict=True) as model:
+                return calls_in_a_step(model)
+
+        assert 0 < calls(2) == calls(32)
+
+
+class RealModelChecks(ModelChecks):
+    """For a device that is quick enough."""
+
+    @pytest.mark.slow
+    @pytest.mark.parametrize(("quantize", "limit"), [(None, 1e-4), ("q8_0", 2e-2)])
+    def test_a_real_model(self, quantize, limit):
+        with runtime.load(SMOLLM, "cpu", quantize=quantize) as model:
+            prompt = model.tokenize("The sky is blue because")
+            ids = prompt + model.generate(prompt, max_tokens=41, seed=0, ignore_eos=True).tokens
+        self.assert_agreement(SMOLLM, ids, 30, limit, quantize=quantize)
+
+
+class IndexChecks:
+    backend: str
+
+    def compiled(self, graph):
+        return contextlib.closing(runtime.compile(graph, self.backend, strict=True))
+
+    @pytest.mark.parametrize("bad", [-1, 5, 2**31 - 1])
+    def test_a_bad_index_is_named(self, bad):
+        at, table = ir.input("at", [1], ir.I32), ir.constant(np.eye(5))
+        written = ir.scatter(ir.state("pool", [5, 5]), at, ir.constant(np.ones((1, 5))))
+        for y in (ir.gather(table, at), written + 0):
+            with self.compiled(ir.Graph({"y": y})) as run:
+                with pytest.raises(ferrule.InputError, match=f"{bad} is not in 0 to 4"):
+                    run(at=[bad])
+                assert run(at=[4])["y"].any()
+
+    @pytest.mark.parametrize("name", ["sequences", "table", "ends"])
+    def test_a_bad_page_is_named(self, name):
+        batch = PagedBatch(((20, 2),), 64, 64, kv_heads=1, group=1)
+        inputs = batch.inputs()
+        wrong = {**inputs, name: np.full_like(inputs[name], 1000)}
+        with (
+            self.compiled(batch.graph(inputs)) as run,
+            pytest.raises(ferrule.InputError, match="out of range"),
+        ):
+            run(**wrong)
+
+
+class DialectChecks:
+    """What drivers are free to do badly, and the decoders."""
+
+    backend: str
+
+    def outputs(self, graph, **inputs):
+        with contextlib.closing(runtime.compile(graph, self.backend, strict=True)) as run:
+            return run(**inputs)
+
+    def test_sines_are_right_at_any_angle(self):
+        rng = np.random.default_rng(0)
+        angles = np.float32(rng.choice([-1, 1], 50000) * 2 ** rng.uniform(-30, 127.9, 50000))
+        angles[:20000] = rng.uniform(-20, 20, 20000)
+        x = ir.input("x", angles.shape)
+        outputs = self.outputs(ir.Graph({"sin": ir.sin(x), "cos": ir.cos(x)}), x=angles)
+        for name, actual in outputs.items():
+            np.testing.assert_allclose(actual, getattr(np, name)(angles.astype(float)), 0, 2e-7)
+
+    @pytest.mark.parametrize("width", [2, 3])
+    def test_halves_round_to_the_nearest(self, width):
+        """Every half, every midpoint between two, and the floats on each side of those."""
+        halves = np.arange(0x7C00, dtype=np.uint16).view(np.float16).astype(np.float32)
+        middles = (halves + np.append(halves[1:], np.float32(65536))) / 2
+        values = [halves, middles, np.nextafter(middles, 0), np.nextafter(middles, np.inf)]
+        values = np.concatenate([*values, [np.inf, np.nan, 1e30, 1e-30]], dtype=np.float32)
+        values = np.resize([values, -values], (2 * len(values) // width + 1, width))
+        pool = ir.state("pool", values.shape, ir.F16)
+        stored = ir.scatter(pool, ir.constant(range(len(values))), ir.constant(values))
+        actual = self.outputs(ir.Graph({"y": ir.cast(stored, dtype=ir.F32)}))["y"]
+        with np.errstate(over="ignore"):
+            np.testing.assert_array_equal(actual, values.astype(np.float16))
+
+    @pytest.mark.parametrize("dtype", WEIGHT_TYPES, ids=str)
+    def test_repacked_weights_decode_exactly_as_in_the_gguf_package(self, monkeypatch, dtype):
+        monkeypatch.setattr(heap, "_SLICE_BLOCKS", 5)
+        weight = random_weight(np.random.default_rng(0), dtype, 7, 3 * max(dtype.block, 32))
+        actual = self.outputs(ir.Graph({"y": ir.cast(ir.constant(weight), dtype=ir.F32)}))["y"]
+        np.testing.assert_array_equal(actual, gguf_values(weight))
