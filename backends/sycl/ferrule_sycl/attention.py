@@ -1,0 +1,73 @@
+"""Chooses the kernels for attention, and shares it out: by token, by head and by keys."""
+
+from __future__ import annotations
+
+from ferrule.kernelkit import Attention, Lowering, Rule, Size, rules_for_attention
+from ferrule.plugin import FEW_TOKENS
+from ferrule_sycl.limits import LANES, Limits
+from ferrule_sycl.source import kernels, number
+
+_FIXED_SPLITS = 4
+_MOST_SPLITS = 64
+_MOST_HEADS = 4
+"""For one sub-group in decoding. With more, too few sub-groups would share the work."""
+
+
+def attention_rules(limits: Limits, deterministic: bool) -> dict[str, Rule]:
+    def lower(kit: Lowering, job: Attention) -> None:
+        many = job.tokens.limit > FEW_TOKENS and not deterministic
+        tiled = many and 4 * _board_words(job) <= limits.local_bytes
+        _by_splits(kit, job, limits, deterministic, only_lone=tiled)
+        if tiled:
+            _by_tiles(kit, job, limits)
+
+    return rules_for_attention(lower)
+
+
+def _queries(job: Attention) -> int:
+    """How many a sub-group has registers for."""
+    spans = -(-job.values.width // number("flash.hpp", "SPAN"))
+    return number("flash.hpp", "QUADS") // spans
+
+
+def _board_words(job: Attention) -> int:
+    columns = sum(pool.width + -pool.width % 8 for pool in (job.keys, job.values))
+    return columns * number("attention_tiles.cpp", "PITCH")
+
+
+def _by_tiles(kit: Lowering, job: Attention, limits: Limits) -> None:
+    queries = _queries(job)
+    kit.launch(
+        kernels()["attention_tiles"],
+        (job.tokens * job.group).tiles(queries * limits.sub_groups) * job.kv_heads,
+        QUERIES=queries,
+        board_words=_board_words(job),
+        **job.arguments,
+    )
+
+
+def _by_splits(
+    kit: Lowering, job: Attention, limits: Limits, deterministic: bool, only_lone: bool
+) -> None:
+    bunches = -(-job.group // min(_queries(job), _MOST_HEADS))
+    per_token, heads = job.kv_heads * bunches, job.kv_heads * job.group
+    leading = job.sequences if only_lone else job.tokens
+    tokens = min(job.tokens.limit, leading.limit)
+    if deterministic:
+        most, room = _FIXED_SPLITS, _FIXED_SPLITS * tokens
+    else:
+        most = max(min(_MOST_SPLITS, kit.threads, -(-job.most_keys // LANES)), 1)
+        room = max(min(limits.resident // per_token, most * tokens), 1)
+    split = job.split(kit, room, most)
+    kit.launch(
+        kernels()["attention"],
+        Size(max(room, tokens) * per_token).tiles(limits.sub_groups),
+        QUERIES=-(-job.group // bunches),
+        leading=leading,
+        only_lone=only_lone,
+        **split,
+        **job.arguments,
+    )
+    if room > 1:
+        sizes = {"heads": heads, "width": job.y.width, "leading": leading, "tokens": job.tokens}
+        kit.launch("join_splits", Size(tokens * heads), y=job.y, **split, **sizes)

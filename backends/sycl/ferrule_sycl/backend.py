@@ -1,0 +1,51 @@
+"""SYCL as Ferrule's registry sees it. Importing this loads neither dpctl nor kernelkit."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from ferrule.plugin import Device, DeviceInfo, DeviceOptions
+from ferrule_sycl.limits import Limits
+
+_INTEL = "0x8086"
+_DRM, _WSL = Path("/sys/class/drm"), Path("/dev/dxg")
+
+
+@dataclass(frozen=True)
+class SyclBackend:
+    restrict: Callable[[Limits], Limits] = lambda limits: limits
+    """Tests run the paths of lesser devices by lowering their limits."""
+
+    name = "sycl"
+    api_version = 1
+
+    def worth_asking(self) -> bool:
+        """Whether there may be an Intel GPU. Loading the runtime takes a good part of a second."""
+        try:
+            vendors = _DRM.glob("renderD*/device/vendor")
+            return _WSL.exists() or any(_INTEL in x.read_text(encoding="ascii") for x in vendors)
+        except OSError:
+            return True
+
+    def devices(self) -> list[DeviceInfo]:
+        from ferrule_sycl.adapters import adapters
+
+        return [
+            DeviceInfo(self.name, x.index, x.name, x.memory, x.software, priority=x.priority)
+            for x in adapters()
+        ]
+
+    def open(self, info: DeviceInfo, options: DeviceOptions) -> Device:
+        from ferrule.kernelkit import KernelDevice, StreamDriver
+        from ferrule_sycl.adapters import adapters
+        from ferrule_sycl.attention import attention_rules
+        from ferrule_sycl.products import product_rules
+        from ferrule_sycl.stream import SyclStream
+
+        adapter = adapters()[info.index]
+        limits = self.restrict(adapter.limits)
+        tuning = limits, options.deterministic
+        rules = product_rules(*tuning) | attention_rules(*tuning)
+        return KernelDevice(StreamDriver(SyclStream(adapter, limits.threads)), rules, options)

@@ -1,0 +1,85 @@
+// Attention for prompts. A work group takes a tile of consecutive queries of one KV head, QUERIES to
+// a sub-group. It decodes each block of keys and values once, into local memory, for all of them. A
+// tile may hold tokens of several sequences, so it is taken in runs of tokens whose keys adjoin.
+#include "flash.hpp"
+
+// Local memory has a line of PITCH 16-byte units for each four columns, a unit for each key. The
+// spare one lets lanes read across the lines as fast as along them.
+#define PITCH 17u
+
+FUNCTION float4& unit(Shared lines, uint column, uint key) {
+  return reinterpret_cast<float4*>(lines)[column / 4u * PITCH + key];
+}
+
+FUNCTION void stage(Shared lines, Values pool, uint row, uint width) {
+#pragma unroll 1
+  for (uint column = 8u * sub_group_id(); column < width; column += 8u * SUB_GROUPS) {
+    float8 eight = load_row<8>(pool, row, column, width, width % 8u);
+    unit(lines, column, lane_id()) = eight.lo();
+    unit(lines, column + 4u, lane_id()) = eight.hi();
+  }
+}
+
+// Lone tokens are left to `attention`.
+FUNCTION Sight tiled_sight(const Paging& paging, uint token) {
+  return is_lone(paging, token) ? blind() : sight_of(paging, token);
+}
+
+KERNEL attention_tiles(In q, In sequences, In positions, In ends, In page_table, Values keys,
+                       Values values, Out y, Shared board, Fault fault, Constant KEY_WIDTH,
+                       Constant VALUE_WIDTH, Constant QUERIES, uint PAGE_SIZE, uint board_words,
+                       uint kv_heads, uint group, uint table_width, uint window, float scale,
+                       Size tokens, Size sequence_count, Size pages) {
+  Paging paging;
+  READ_PAGING(paging);
+  uint count = tokens * group, size = QUERIES * SUB_GROUPS, tiles = (count + size - 1u) / size;
+  if (group_id() >= tiles * kv_heads) return;
+  // The last tiles of a prompt see the most keys, so they start first.
+  uint kv_head = group_id() % kv_heads, tile = (tiles - 1u - group_id() / kv_heads) * size;
+  uint own = tile + QUERIES * sub_group_id(), last = (least(tile + size, count) - 1u) / group;
+  Shared value_lines = board + (KEY_WIDTH + 7u) / 8u * 8u * PITCH;
+  auto key = [&](uint column) {
+    return float8(unit(board, column, lane_id()), unit(board, column + 4u, lane_id()));
+  };
+  auto value = [&](uint j, uint column) { return unit(value_lines, column, j); };
+
+#pragma unroll 1
+  for (uint run = tile / group, end; run <= last; run = end) {
+    if (is_lone(paging, run)) {
+      end = run + 1u;
+      continue;
+    }
+    Sight span = sight_of(paging, run);
+#pragma unroll 1
+    for (end = run + 1u; end <= last; ++end) {
+      Sight next = tiled_sight(paging, end);
+      if (!adjoins(span, next)) break;
+      span = widened(span, next);
+    }
+
+    // Lane r looks up query r. One outside the run sees nothing, and stays in bounds.
+    uint query = own + lane_id(), token = query / group;
+    bool inside = lane_id() < QUERIES && token >= run && token < end;
+    Sight sight = inside ? sight_of(paging, token) : blind();
+    uint row = inside ? (token * kv_heads + kv_head) * group + query % group : 0u;
+    Queries queries;
+    EACH_QUERY(r) {
+      auto theirs = [&](uint number) { return sycl::group_broadcast(lanes(), number, r); };
+      begin(queries[r], theirs(row), {0u, theirs(sight.start), theirs(sight.end)});
+    }
+#pragma unroll 1
+    for (uint first = span.start / LANES * LANES; first < span.end; first += LANES) {
+      uint key_row = own_key(paging, span, kv_head, first);
+      stage(board, keys, key_row, KEY_WIDTH);
+      stage(value_lines, values, key_row, VALUE_WIDTH);
+      sync();
+      if (sycl::any_of_group(lanes(), first < sight.end && first + LANES > sight.start)) {
+        take_keys(queries, q, scale, first, key, value);
+      }
+      sync();
+    }
+    EACH_QUERY(r) if (own + r >= run * group && own + r < end * group) {
+      store_mixed(y, queries[r].row, queries, r, normalizer(lane_sum(queries[r].total)));
+    }
+  }
+}

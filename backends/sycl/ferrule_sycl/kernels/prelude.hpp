@@ -1,0 +1,28 @@
+// What stands once at the top of the source, outside every kernel's namespace.
+#include <sycl/sycl.hpp>
+
+#include <sycl/ext/oneapi/dot_product.hpp>
+
+namespace syclx = sycl::ext::oneapi::experimental;
+
+// dpctl cannot set SYCL's specialization constants. These are SPIR-V's own, which the host sets by
+// rewriting their defaults. The device's compiler then folds them as it would any constant.
+SYCL_EXTERNAL __attribute__((const)) int __spirv_SpecConstant(int id, int fallback);
+#define SPECIALIZED(id) static_cast<unsigned>(__spirv_SpecConstant(id, 0))
+
+// The one size of sub-group that every Intel GPU has.
+#define LANES 16u
+
+#define ENTRY                                                                              \
+  extern "C" SYCL_EXTERNAL SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((syclx::nd_range_kernel<1>)) \
+      SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((syclx::sub_group_size<LANES>))
+
+using uint = unsigned;
+using In = const uint*;
+using Out = uint*;
+using Shared = uint*;
+using Fault = unsigned long*;
+
+// Unlike sycl::vec, it has x, y, z and w as members.
+using uvec4 = uint __attribute__((ext_vector_type(4)));
+using LocalMemory = syclx::work_group_memory<sycl::uint4[]>;

@@ -1,0 +1,109 @@
+// What the hot kernels share: sub-groups, wide loads from a row of any type, and dot products.
+//
+// A specialization constant cannot size an array. So arrays have their largest size, loops over
+// them are unrolled here, and the device's compiler drops the turns that a constant rules out.
+#define SUB_GROUPS (THREADS / LANES)
+
+using sycl::float4;
+using sycl::float8;
+
+FUNCTION sycl::sub_group lanes() { return item().get_sub_group(); }
+FUNCTION uint lane_id() { return lanes().get_local_linear_id(); }
+FUNCTION uint sub_group_id() { return lanes().get_group_linear_id(); }
+FUNCTION float lane_sum(float part) {
+  return sycl::reduce_over_group(lanes(), part, sycl::plus<float>());
+}
+
+FUNCTION uint least(uint a, uint b) { return a < b ? a : b; }
+FUNCTION uint most(uint a, uint b) { return a > b ? a : b; }
+FUNCTION Values floats(In words) { return make_values(words, WORDS, 0u); }
+
+template <class T, int N>
+FUNCTION sycl::vec<T, N> load_vector(In words, uint at) {
+  return reinterpret_cast<const sycl::vec<T, N>*>(words)[at];
+}
+
+// N values from `column`, which is a multiple of N and below `width`. `ragged` says that the width
+// may be no multiple of N: the row is then read value by value, and padded with zeros.
+template <int N>
+FUNCTION sycl::vec<float, N> load_row(Values v, uint row, uint column, uint width, bool ragged) {
+  uint at = row * width + column;
+  sycl::vec<float, N> values(0.0f);
+  if (ragged || kind_of(v.format) == PLANES) {
+#pragma unroll 1
+    for (uint i = 0u; i < N; ++i) {
+      float next = column + i < width ? as_float(load_value(v, at + i)) : 0.0f;
+#pragma unroll
+      for (int j = 0; j < N; ++j) values[j] = j + 1 < N ? values[j + 1] : next;
+    }
+  } else if (v.format == STORED_Q8_0) {
+    const unsigned short* block = reinterpret_cast<const unsigned short*>(v.words) + at / 32u * 17u;
+#pragma unroll
+    for (uint i = 0u; i < N; ++i) {
+      values[i] = from_half(*block) * signed_byte(block[1u + at % 32u / 2u + i / 2u], i % 2u);
+    }
+  } else if (v.format == BF16) {
+    sycl::vec<uint, N / 2> pairs = load_vector<uint, N / 2>(v.words, at / N);
+#pragma unroll
+    for (uint i = 0u; i < N; ++i) values[i] = as_float(pairs[i / 2u] >> i % 2u * 16u << 16u);
+  } else if (v.format == F16) {
+    values = load_vector<sycl::half, N>(v.words, at / N).template convert<float>();
+  } else {
+    values = load_vector<float, N>(v.words, at / N);
+  }
+  return values;
+}
+
+FUNCTION float add_dot(float sum, const float8& a, const float8& b) {
+#pragma unroll
+  for (int i = 0; i < 8; ++i) sum = sycl::fma(a[i], b[i], sum);
+  return sum;
+}
+
+// A group of 32 weights, each of them scale * code + minimum. A side is 16 signed bytes.
+struct Weights {
+  uvec4 sides[2];
+  float scales[2], minimum;
+};
+
+// A group of 32 values of a token, each of them step * code. `sum` is of the values.
+struct Rounded {
+  uvec4 sides[2];
+  float step, sum;
+};
+
+FUNCTION Weights decoded(const Group& group, uint format) {
+  Weights weights;
+  uint zero = format >> ZERO_AT;
+#pragma unroll
+  for (uint k = 0u; k < 8u; ++k) {
+    uint codes = stored_codes(group, format, k);
+    if (has_codebook(format)) {
+      codes = level(codes & 15u) | level(codes >> 8u & 15u) << 8u |
+              level(codes >> 16u & 15u) << 16u | level(codes >> 24u) << 24u;
+    }
+    // Takes the zero from four codes at once. Raising each by 128 first stops any borrow.
+    if (zero != 0u) codes = (codes + (128u - zero) * 0x01010101u) ^ 0x80808080u;
+    weights.sides[k / 4u][k % 4u] = codes;
+  }
+  weights.scales[0] = group_scale(group, format, 0u);
+  weights.scales[1] = group_scale(group, format, 1u);
+  weights.minimum = group_minimum(group, format);
+  return weights;
+}
+
+// Intel's GPU compiler makes one DP4A of each `dot_acc`.
+FUNCTION int add_side(int sum, uvec4 a, uvec4 b) {
+#pragma unroll
+  for (int k = 0; k < 4; ++k) sum = sycl::ext::oneapi::dot_acc(to_int(a[k]), to_int(b[k]), sum);
+  return sum;
+}
+
+FUNCTION float add_group(float sum, const Weights& w, const Rounded& x, uint format) {
+  bool apart = scheme_of(format) == NESTED;  // Each side has a scale of its own.
+  int first = add_side(0, w.sides[0], x.sides[0]);
+  float dot = w.scales[1] * to_float(add_side(apart ? 0 : first, w.sides[1], x.sides[1]));
+  if (apart) dot = sycl::fma(w.scales[0], to_float(first), dot);
+  sum = sycl::fma(dot, x.step, sum);
+  return has_minimum(format) ? sycl::fma(w.minimum, x.sum, sum) : sum;
+}
