@@ -39,7 +39,8 @@ class Adapter:
     @property
     def limits(self) -> Limits:
         device = self.device
-        return Limits(device.max_work_group_size, device.local_mem_size, device.max_compute_units)
+        sizes = device.max_work_group_size, device.local_mem_size, device.max_compute_units
+        return Limits(*sizes, stalls=device.is_gpu)
 
     @functools.cached_property
     def context(self) -> Any:

@@ -59,10 +59,12 @@ def _by_splits(
         most = max(min(_MOST_SPLITS, kit.threads, -(-job.most_keys // LANES)), 1)
         room = max(min(limits.resident // per_token, most * tokens), 1)
     split = job.split(kit, room, most)
+    ahead = number("flash.hpp", "MOST_AHEAD")
     kit.launch(
         kernels()["attention"],
         Size(max(room, tokens) * per_token).tiles(limits.sub_groups),
         QUERIES=-(-job.group // bunches),
+        AHEAD=ahead if limits.stalls and job.keys.width % (8 * ahead) == 0 else 1,
         leading=leading,
         only_lone=only_lone,
         **split,

@@ -31,6 +31,8 @@ _FLAGS = (
     "-fno-fast-math",
     "-ffp-contract=off",
     "-fno-strict-aliasing",
+    # A loop that became a memmove would keep its array out of registers.
+    "-fno-builtin",
 )
 
 

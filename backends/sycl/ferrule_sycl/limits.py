@@ -17,6 +17,9 @@ class Limits:
     work_group: int
     local_bytes: int
     compute_units: int
+    stalls: bool
+    """Whether a thread waits for each load that it uses, as on a GPU. A processor runs ahead by
+    itself, so unrolled loops only take longer to compile there."""
 
     @property
     def threads(self) -> int:

@@ -6,8 +6,8 @@ from array import array
 from collections.abc import Iterator, Sequence
 
 _HEADER_WORDS = 5
-_ENTRY_POINT, _SPEC_CONSTANT, _FUNCTION, _DECORATE = 15, 50, 54, 71
-_SPEC_ID = 1
+_ENTRY_POINT, _EXECUTION_MODE, _SPEC_CONSTANT, _FUNCTION, _DECORATE = 15, 16, 50, 54, 71
+_SPEC_ID, _LOCAL_SIZE = 1, 17
 
 
 def entry_points(module: bytes) -> list[str]:
@@ -19,13 +19,16 @@ def entry_points(module: bytes) -> list[str]:
 
 
 def specialized(module: bytes, constants: Sequence[int]) -> bytes:
-    """With `constants[i]` as the default of the specialization constants whose id is i."""
+    """With `constants[i]` as the default of the specialization constants whose id is i. The first
+    also becomes the required size of a work group."""
     words, ids = array("I", module), {}
     for opcode, at in _declarations(words):
         if opcode == _DECORATE and words[at + 2] == _SPEC_ID:
             ids[words[at + 1]] = words[at + 3]
         elif opcode == _SPEC_CONSTANT:
             words[at + 3] = constants[ids[words[at + 2]]]
+        elif opcode == _EXECUTION_MODE and words[at + 2] == _LOCAL_SIZE:
+            words[at + 3] = constants[0]
     return words.tobytes()
 
 

@@ -8,9 +8,10 @@
 // left to `attention_tiles`. With more than one split, `join_splits` makes the result.
 KERNEL attention(In q, In sequences, In positions, In ends, In page_table, Values keys,
                  Values values, Out y, Out parts, Out tallies, Fault fault, Constant KEY_WIDTH,
-                 Constant VALUE_WIDTH, Constant QUERIES, uint PAGE_SIZE, uint kv_heads, uint group,
-                 uint room, uint most_splits, uint only_lone, uint table_width, uint window,
-                 float scale, Size leading, Size tokens, Size sequence_count, Size pages) {
+                 Constant VALUE_WIDTH, Constant QUERIES, Constant AHEAD, uint PAGE_SIZE,
+                 uint kv_heads, uint group, uint room, uint most_splits, uint only_lone,
+                 uint table_width, uint window, float scale, Size leading, Size tokens,
+                 Size sequence_count, Size pages) {
   Paging paging;
   READ_PAGING(paging);
   uint taken = least(leading, tokens), splits = split_count(taken, room, most_splits);
@@ -28,14 +29,13 @@ KERNEL attention(In q, In sequences, In positions, In ends, In page_table, Value
 #pragma unroll 1
   for (; block * LANES < sight.end; block += splits) {
     uint row = own_key(paging, sight, kv_head, block * LANES);
-    auto key = [&](uint column) {
-      return load_row<8>(keys, row, column, KEY_WIDTH, KEY_WIDTH % 8u);
-    };
-    auto value = [&](uint j, uint column) {
+    auto key = [&](uint column)
+                   INLINE { return load_row<8>(keys, row, column, KEY_WIDTH, KEY_WIDTH % 8u); };
+    auto value = [&](uint j, uint column) INLINE {
       uint theirs = sycl::group_broadcast(lanes(), row, j);
       return load_row<4>(values, theirs, column, VALUE_WIDTH, VALUE_WIDTH % 4u);
     };
-    take_keys(queries, q, scale, block * LANES, key, value);
+    take_keys(queries, q, scale, block * LANES, AHEAD, key, value);
   }
 
   EACH_QUERY(r) if (first_head + r < group) {

@@ -1,22 +1,21 @@
-// Attention for prompts. A work group takes a tile of consecutive queries of one KV head, QUERIES to
-// a sub-group. It decodes each block of keys and values once, into local memory, for all of them. A
-// tile may hold tokens of several sequences, so it is taken in runs of tokens whose keys adjoin.
+// Attention for prompts. A work group takes a tile of consecutive queries of one KV head, QUERIES
+// to a sub-group. It decodes each block of keys and values once, into local memory, for all of
+// them. A tile may hold tokens of several sequences, so it is taken in runs of tokens whose keys
+// adjoin.
 #include "flash.hpp"
 
 // Local memory has a line of PITCH 16-byte units for each four columns, a unit for each key. The
 // spare one lets lanes read across the lines as fast as along them.
 #define PITCH 17u
 
-FUNCTION float4& unit(Shared lines, uint column, uint key) {
-  return reinterpret_cast<float4*>(lines)[column / 4u * PITCH + key];
-}
+FUNCTION uint unit(uint column, uint key) { return column / 4u * PITCH + key; }
 
 FUNCTION void stage(Shared lines, Values pool, uint row, uint width) {
 #pragma unroll 1
   for (uint column = 8u * sub_group_id(); column < width; column += 8u * SUB_GROUPS) {
-    float8 eight = load_row<8>(pool, row, column, width, width % 8u);
-    unit(lines, column, lane_id()) = eight.lo();
-    unit(lines, column + 4u, lane_id()) = eight.hi();
+    Eight eight = load_row<8>(pool, row, column, width, width % 8u);
+    store_four(lines, unit(column, lane_id()), eight, 0u);
+    store_four(lines, unit(column + 4u, lane_id()), eight, 4u);
   }
 }
 
@@ -38,10 +37,12 @@ KERNEL attention_tiles(In q, In sequences, In positions, In ends, In page_table,
   uint kv_head = group_id() % kv_heads, tile = (tiles - 1u - group_id() / kv_heads) * size;
   uint own = tile + QUERIES * sub_group_id(), last = (least(tile + size, count) - 1u) / group;
   Shared value_lines = board + (KEY_WIDTH + 7u) / 8u * 8u * PITCH;
-  auto key = [&](uint column) {
-    return float8(unit(board, column, lane_id()), unit(board, column + 4u, lane_id()));
+  auto key = [&](uint column) INLINE {
+    return Eight(load_floats<4>(board, unit(column, lane_id())),
+                 load_floats<4>(board, unit(column + 4u, lane_id())));
   };
-  auto value = [&](uint j, uint column) { return unit(value_lines, column, j); };
+  auto value = [&](uint j, uint column)
+                   INLINE { return load_floats<4>(value_lines, unit(column, j)); };
 
 #pragma unroll 1
   for (uint run = tile / group, end; run <= last; run = end) {
@@ -64,7 +65,7 @@ KERNEL attention_tiles(In q, In sequences, In positions, In ends, In page_table,
     uint row = inside ? (token * kv_heads + kv_head) * group + query % group : 0u;
     Queries queries;
     EACH_QUERY(r) {
-      auto theirs = [&](uint number) { return sycl::group_broadcast(lanes(), number, r); };
+      auto theirs = [&](uint number) INLINE { return sycl::group_broadcast(lanes(), number, r); };
       begin(queries[r], theirs(row), {0u, theirs(sight.start), theirs(sight.end)});
     }
 #pragma unroll 1
@@ -74,7 +75,7 @@ KERNEL attention_tiles(In q, In sequences, In positions, In ends, In page_table,
       stage(value_lines, values, key_row, VALUE_WIDTH);
       sync();
       if (sycl::any_of_group(lanes(), first < sight.end && first + LANES > sight.start)) {
-        take_keys(queries, q, scale, first, key, value);
+        take_keys(queries, q, scale, first, 1u, key, value);
       }
       sync();
     }

@@ -1,6 +1,6 @@
 // kernelkit's C-like subset, in SYCL. It is read inside each kernel's namespace, so its names hide
 // those of the C library. The types are in prelude.hpp.
-#define FUNCTION __attribute__((always_inline)) inline
+#define FUNCTION INLINE inline
 #define STRUCT(name) struct name
 #define to_float(x) static_cast<float>(x)
 #define to_int(x) static_cast<int>(x)

@@ -7,17 +7,19 @@
 #define SPAN 64u
 #define QUADS 8u  // That a lane has registers for: QUERIES times the spans of a value, at most.
 
-#define EACH_QUERY(r) \
-  _Pragma("unroll") for (uint r = 0u; r < QUADS; ++r) if (r < QUERIES)
-#define EACH_SPAN(s) \
-  _Pragma("unroll") for (uint s = 0u; s < QUADS; ++s) if (s * SPAN < VALUE_WIDTH)
+#define MOST_AHEAD 4u
+
+#define EACH(i, most, wanted) _Pragma("unroll") for (uint i = 0u; i < most; ++i) if (wanted)
+#define EACH_QUERY(r) EACH(r, QUADS, r < QUERIES)
+#define EACH_SPAN(s) EACH(s, QUADS, s* SPAN < VALUE_WIDTH)
+#define EACH_AHEAD(a) EACH(a, MOST_AHEAD, a < ahead)
 
 struct Query {
   uint row;         // Of q and of y.
   uint start, end;  // The keys that it sees.
   float peak;       // Its largest score so far.
   float total;      // This lane's share of its sum of weights.
-  float4 mixed[QUADS];
+  Four mixed[QUADS];
 };
 
 using Queries = Query[QUADS];
@@ -36,16 +38,21 @@ FUNCTION uint own_key(const Paging& paging, Sight sight, uint kv_head, uint firs
 }
 
 // Takes the keys from `first`. `key(column)` gives eight values of this lane's key, and
-// `value(j, column)` four of the jth value.
+// `value(j, column)` four of the jth value. `ahead` of those loads are in flight together, and a
+// key's width is a multiple of that many.
 template <class Key, class Value>
-FUNCTION void take_keys(Queries& queries, In q, float scale, uint first, Key key, Value value) {
+FUNCTION void take_keys(Queries& queries, In q, float scale, uint first, uint ahead, Key key,
+                        Value value) {
   float weights[QUADS] = {};
-#pragma unroll 2
-  for (uint column = 0u; column < KEY_WIDTH; column += 8u) {
-    float8 own = key(column);
-    EACH_QUERY(r) {
-      float8 eight = load_row<8>(floats(q), queries[r].row, column, KEY_WIDTH, KEY_WIDTH % 8u);
-      weights[r] = add_dot(weights[r], eight, own);
+#pragma unroll 1
+  for (uint start = 0u; start < KEY_WIDTH; start += 8u * ahead) {
+    EACH_AHEAD(a) {
+      uint column = start + 8u * a;
+      Eight own = key(column);
+      EACH_QUERY(r) {
+        Eight eight = load_row<8>(floats(q), queries[r].row, column, KEY_WIDTH, KEY_WIDTH % 8u);
+        weights[r] = add_dot(weights[r], eight, own);
+      }
     }
   }
   EACH_QUERY(r) {
@@ -59,15 +66,22 @@ FUNCTION void take_keys(Queries& queries, In q, float scale, uint first, Key key
     query.total = sycl::fma(query.total, fade, weights[r]);
     EACH_SPAN(s) if (has_room(r, s)) query.mixed[s] *= fade;
   }
-#pragma unroll 2
-  for (uint j = 0u; j < LANES; ++j) {
-    float4 quads[QUADS];
-    EACH_SPAN(s) quads[s] = value(j, own_column(s) < VALUE_WIDTH ? own_column(s) : 0u);
-    EACH_QUERY(r) {
-      float weight = sycl::group_broadcast(lanes(), weights[r], j);
-      if (weight == 0.0f) continue;  // The value may be infinite, and for another query's eyes.
-      EACH_SPAN(s) if (has_room(r, s)) {
-        queries[r].mixed[s] = sycl::fma(float4(weight), quads[s], queries[r].mixed[s]);
+#pragma unroll 1
+  for (uint start = 0u; start < LANES; start += ahead) {
+    EACH_AHEAD(a) {
+      uint j = start + a;
+      Four quads[QUADS];
+      EACH_SPAN(s) quads[s] = value(j, own_column(s) < VALUE_WIDTH ? own_column(s) : 0u);
+      EACH_QUERY(r) {
+        float weight = sycl::group_broadcast(lanes(), weights[r], j);
+        EACH_SPAN(s) if (has_room(r, s)) {
+          Four& mixed = queries[r].mixed[s];
+#pragma unroll
+          for (uint i = 0u; i < 4u; ++i) {
+            // With no weight, the value may be infinite and for another query's eyes.
+            mixed[i] = weight == 0.0f ? mixed[i] : sycl::fma(weight, quads[s][i], mixed[i]);
+          }
+        }
       }
     }
   }
@@ -76,10 +90,10 @@ FUNCTION void take_keys(Queries& queries, In q, float scale, uint first, Key key
 // Query r's sums, times `factor`, as a row of `out`.
 FUNCTION void store_mixed(Out out, uint row, const Queries& queries, uint r, float factor) {
   EACH_SPAN(s) if (has_room(r, s) && own_column(s) < VALUE_WIDTH) {
-    float4 quad = queries[r].mixed[s] * factor;
+    Four quad = queries[r].mixed[s] * factor;
     uint at = row * VALUE_WIDTH + own_column(s);
     if (VALUE_WIDTH % 4u == 0u) {
-      reinterpret_cast<float4*>(out)[at / 4u] = quad;
+      store_four(out, at / 4u, quad, 0u);
       continue;
     }
 #pragma unroll

@@ -24,7 +24,7 @@ struct Stage {
     return board + GROUP_WORDS * TOKENS * groups + t * SUB_GROUPS;
   }
   FUNCTION Rounded rounded(uint t, uint group) const {
-    sycl::float2 pair = load_vector<float, 2>(scales(t, group), 0u);
+    Floats<2> pair = load_floats<2>(scales(t, group), 0u);
     return {{load4(side(t, 0u, group), 0u), load4(side(t, 1u, group), 0u)}, pair[0], pair[1]};
   }
 };
@@ -34,16 +34,16 @@ struct Batch {
   In x, gain;
   uint normed, width, first, last;
 
-  FUNCTION float8 raw(uint t, uint column) const {
+  FUNCTION Eight raw(uint t, uint column) const {
     return load_row<8>(floats(x), least(first + t, last), column, width, RAGGED);
   }
-  FUNCTION float8 gains(uint column) const {
-    return normed != 0u ? load_row<8>(floats(gain), 0u, column, width, RAGGED) : float8(1.0f);
+  FUNCTION Eight gains(uint column) const {
+    return normed != 0u ? load_row<8>(floats(gain), 0u, column, width, RAGGED) : Eight(1.0f);
   }
 };
 
 // Four neighbouring lanes hold one group, eight values each.
-FUNCTION void round_eight(const Stage& stage, uint t, uint column, const float8& values) {
+FUNCTION void round_eight(const Stage& stage, uint t, uint column, const Eight& values) {
   uint peak = 0u, words[2] = {0u, 0u};
 #pragma unroll
   for (int i = 0; i < 8; ++i) peak = most(peak, as_uint(values[i]) & 0x7fffffffu);
@@ -73,7 +73,7 @@ FUNCTION void fill(const Stage& stage, const Batch& batch, bool rounding) {
 #pragma unroll 1
     for (uint first = 8u * LANES * sub_group_id(); first < batch.width; first += 8u * THREADS) {
       uint column = first + 8u * lane_id(), inside = column < batch.width ? column : 0u;
-      float8 values = batch.raw(t, inside);
+      Eight values = batch.raw(t, inside);
       if (column < batch.width) squares = add_dot(squares, values, values);
       if (rounding) round_eight(stage, t, column, values * batch.gains(inside));
     }
@@ -83,11 +83,15 @@ FUNCTION void fill(const Stage& stage, const Batch& batch, bool rounding) {
   sync();
 }
 
+// Below, a lane past the end of the row repeats the work of another, so that no load waits on a
+// branch.
 using Sums = float[MOST_TOKENS][ROWS];
 
 FUNCTION void add_blocks(Sums& sums, Values w, const uint (&rows)[ROWS], const Stage& stage) {
 #pragma unroll 1
-  for (uint group = lane_id(); group < stage.groups; group += LANES) {
+  for (uint first = 0u; first < stage.groups; first += LANES) {
+    uint group = least(first + lane_id(), stage.groups - 1u);
+    bool inside = first + lane_id() < stage.groups;
     Weights weights[ROWS];
 #pragma unroll
     for (uint r = 0u; r < ROWS; ++r) {
@@ -98,7 +102,10 @@ FUNCTION void add_blocks(Sums& sums, Values w, const uint (&rows)[ROWS], const S
       if (t >= TOKENS) continue;
       Rounded x = stage.rounded(t, group);
 #pragma unroll
-      for (uint r = 0u; r < ROWS; ++r) sums[t][r] = add_group(sums[t][r], weights[r], x, w.format);
+      for (uint r = 0u; r < ROWS; ++r) {
+        float sum = add_group(sums[t][r], weights[r], x, w.format);
+        sums[t][r] = inside ? sum : sums[t][r];
+      }
     }
   }
 }
@@ -106,8 +113,10 @@ FUNCTION void add_blocks(Sums& sums, Values w, const uint (&rows)[ROWS], const S
 // Float weights meet the tokens unrounded, which the first-level cache serves.
 FUNCTION void add_floats(Sums& sums, Values w, const uint (&rows)[ROWS], const Batch& batch) {
 #pragma unroll 1
-  for (uint column = 8u * lane_id(); column < batch.width; column += 8u * LANES) {
-    float8 weights[ROWS], gains = batch.gains(column);
+  for (uint first = 0u; first < batch.width; first += 8u * LANES) {
+    bool inside = first + 8u * lane_id() < batch.width;
+    uint column = inside ? first + 8u * lane_id() : first;
+    Eight weights[ROWS], gains = batch.gains(column);
 #pragma unroll
     for (uint r = 0u; r < ROWS; ++r) {
       weights[r] = load_row<8>(w, rows[r], column, batch.width, RAGGED);
@@ -115,9 +124,12 @@ FUNCTION void add_floats(Sums& sums, Values w, const uint (&rows)[ROWS], const B
 #pragma unroll
     for (uint t = 0u; t < MOST_TOKENS; ++t) {
       if (t >= TOKENS) continue;
-      float8 x = batch.raw(t, column) * gains;
+      Eight x = batch.raw(t, column) * gains;
 #pragma unroll
-      for (uint r = 0u; r < ROWS; ++r) sums[t][r] = add_dot(sums[t][r], weights[r], x);
+      for (uint r = 0u; r < ROWS; ++r) {
+        float sum = add_dot(sums[t][r], weights[r], x);
+        sums[t][r] = inside ? sum : sums[t][r];
+      }
     }
   }
 }

@@ -7,15 +7,19 @@ namespace syclx = sycl::ext::oneapi::experimental;
 
 // dpctl cannot set SYCL's specialization constants. These are SPIR-V's own, which the host sets by
 // rewriting their defaults. The device's compiler then folds them as it would any constant.
-SYCL_EXTERNAL __attribute__((const)) int __spirv_SpecConstant(int id, int fallback);
+SYCL_EXTERNAL __attribute__((const, noconvergent)) int __spirv_SpecConstant(int id, int fallback);
 #define SPECIALIZED(id) static_cast<unsigned>(__spirv_SpecConstant(id, 0))
 
 // The one size of sub-group that every Intel GPU has.
 #define LANES 16u
 
-#define ENTRY                                                                              \
-  extern "C" SYCL_EXTERNAL SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((syclx::nd_range_kernel<1>)) \
-      SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((syclx::sub_group_size<LANES>))
+#define INLINE __attribute__((always_inline))
+
+// The host rewrites the size of the work group too.
+#define PROPERTY(property) SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((syclx::property))
+#define ENTRY                                                                                  \
+  extern "C" INLINE SYCL_EXTERNAL PROPERTY(nd_range_kernel<1>) PROPERTY(sub_group_size<LANES>) \
+      PROPERTY(work_group_size<LANES>)
 
 using uint = unsigned;
 using In = const uint*;

@@ -4,8 +4,11 @@
 // them are unrolled here, and the device's compiler drops the turns that a constant rules out.
 #define SUB_GROUPS (THREADS / LANES)
 
-using sycl::float4;
-using sycl::float8;
+// Lanes are the vector, so arithmetic is on scalars. Only loads are wider.
+template <uint N>
+using Floats = sycl::marray<float, N>;
+using Four = Floats<4>;
+using Eight = Floats<8>;
 
 FUNCTION sycl::sub_group lanes() { return item().get_sub_group(); }
 FUNCTION uint lane_id() { return lanes().get_local_linear_id(); }
@@ -18,45 +21,68 @@ FUNCTION uint least(uint a, uint b) { return a < b ? a : b; }
 FUNCTION uint most(uint a, uint b) { return a > b ? a : b; }
 FUNCTION Values floats(In words) { return make_values(words, WORDS, 0u); }
 
-template <class T, int N>
-FUNCTION sycl::vec<T, N> load_vector(In words, uint at) {
-  return reinterpret_cast<const sycl::vec<T, N>*>(words)[at];
+template <uint N>
+FUNCTION sycl::vec<uint, N> load_words(In words, uint at) {
+  return reinterpret_cast<const sycl::vec<uint, N>*>(words)[at];
+}
+
+template <uint N>
+FUNCTION Floats<N> load_floats(In words, uint at) {
+  sycl::vec<uint, N> bits = load_words<N>(words, at);
+  Floats<N> values;
+#pragma unroll
+  for (uint i = 0u; i < N; ++i) values[i] = as_float(bits[i]);
+  return values;
+}
+
+// Four of the values, from `first`, to the 16-byte unit `at`.
+template <size_t N>
+FUNCTION void store_four(Out words, uint at, const sycl::marray<float, N>& values, uint first) {
+  reinterpret_cast<sycl::float4*>(words)[at] = {values[first], values[first + 1u],
+                                                values[first + 2u], values[first + 3u]};
 }
 
 // N values from `column`, which is a multiple of N and below `width`. `ragged` says that the width
 // may be no multiple of N: the row is then read value by value, and padded with zeros.
-template <int N>
-FUNCTION sycl::vec<float, N> load_row(Values v, uint row, uint column, uint width, bool ragged) {
+template <uint N>
+FUNCTION Floats<N> load_row(Values v, uint row, uint column, uint width, bool ragged) {
   uint at = row * width + column;
-  sycl::vec<float, N> values(0.0f);
+  Floats<N> values;
   if (ragged || kind_of(v.format) == PLANES) {
 #pragma unroll 1
     for (uint i = 0u; i < N; ++i) {
-      float next = column + i < width ? as_float(load_value(v, at + i)) : 0.0f;
+      float next = as_float(load_value(v, column + i < width ? at + i : at));
 #pragma unroll
-      for (int j = 0; j < N; ++j) values[j] = j + 1 < N ? values[j + 1] : next;
+      for (uint j = 1u; j < N; ++j) values[j - 1u] = values[j];
+      values[N - 1u] = column + i < width ? next : 0.0f;
     }
   } else if (v.format == STORED_Q8_0) {
-    const unsigned short* block = reinterpret_cast<const unsigned short*>(v.words) + at / 32u * 17u;
+    // In halves. A block may start in the middle of a word, and four codes then lie across two.
+    uint block = at / 32u * 17u, first = block + 1u + at % 32u / 2u;
+    float scale = from_half(load_half(v.words, block));
+#pragma unroll
+    for (uint k = 0u; k < N / 4u; ++k) {
+      uint low = load(v.words, first / 2u + k), high = load(v.words, (first + 1u) / 2u + k);
+      uint codes = first % 2u == 0u ? low : low >> 16u | high << 16u;
+#pragma unroll
+      for (uint i = 0u; i < 4u; ++i) values[4u * k + i] = scale * signed_byte(codes, i);
+    }
+  } else if (v.format == WORDS) {
+    values = load_floats<N>(v.words, at / N);
+  } else {
+    sycl::vec<uint, N / 2u> pairs = load_words<N / 2u>(v.words, at / N);
 #pragma unroll
     for (uint i = 0u; i < N; ++i) {
-      values[i] = from_half(*block) * signed_byte(block[1u + at % 32u / 2u + i / 2u], i % 2u);
+      uint bits = pairs[i / 2u] >> i % 2u * 16u;
+      values[i] = v.format == F16 ? from_half(bits) : as_float(bits << 16u);
     }
-  } else if (v.format == BF16) {
-    sycl::vec<uint, N / 2> pairs = load_vector<uint, N / 2>(v.words, at / N);
-#pragma unroll
-    for (uint i = 0u; i < N; ++i) values[i] = as_float(pairs[i / 2u] >> i % 2u * 16u << 16u);
-  } else if (v.format == F16) {
-    values = load_vector<sycl::half, N>(v.words, at / N).template convert<float>();
-  } else {
-    values = load_vector<float, N>(v.words, at / N);
   }
   return values;
 }
 
-FUNCTION float add_dot(float sum, const float8& a, const float8& b) {
+FUNCTION float add_dot(float sum, const Eight& a, const Eight& b) {
 #pragma unroll
-  for (int i = 0; i < 8; ++i) sum = sycl::fma(a[i], b[i], sum);
+  for (uint i = 0u; i < 8u; ++i) sum = sycl::fma(a[i], b[i], sum);
   return sum;
 }
 

@@ -1,7 +1,7 @@
 // Many tokens times a matrix. A work group decodes TILE_ROWS rows into local memory, PIECES pieces
-// of each at a time, and every sub-group multiplies them by OWN_TOKENS tokens of its own. A piece is
-// a group of a block format, or eight floats. Lanes differ only in their rows, so a token's piece is
-// one uniform load, which an Intel GPU keeps in a single register for all the lanes.
+// of each at a time, and every sub-group multiplies them by OWN_TOKENS tokens of its own. A piece
+// is a group of a block format, or eight floats. Lanes differ only in their rows, so a token's
+// piece is one uniform load, which an Intel GPU keeps in a single register for all the lanes.
 #include "endings.h"
 #include "rows.hpp"
 
@@ -15,20 +15,19 @@
 constexpr uint OWN_ROWS = TILE_ROWS / LANES, PITCH = TILE_ROWS + 1u;
 static_assert(BOARD_WORDS == 4u * 3u * PIECES * PITCH);
 
-template <class Unit>
-FUNCTION Unit& unit(Shared board, uint row, uint piece, uint part) {
-  return reinterpret_cast<Unit*>(board)[(part * PIECES + piece) * PITCH + row];
+FUNCTION uint unit(uint row, uint piece, uint part) {
+  return (part * PIECES + piece) * PITCH + row;
 }
 
 FUNCTION void stage_group(Shared board, uint row, uint piece, const Weights& w) {
-  unit<uvec4>(board, row, piece, 0u) = w.sides[0];
-  unit<uvec4>(board, row, piece, 1u) = w.sides[1];
-  unit<float4>(board, row, piece, 2u) = float4(w.scales[0], w.scales[1], w.minimum, 0.0f);
+  reinterpret_cast<uvec4*>(board)[unit(row, piece, 0u)] = w.sides[0];
+  reinterpret_cast<uvec4*>(board)[unit(row, piece, 1u)] = w.sides[1];
+  store_four(board, unit(row, piece, 2u), Four(w.scales[0], w.scales[1], w.minimum, 0.0f), 0u);
 }
 
 FUNCTION Weights staged_group(Shared board, uint row, uint piece) {
-  float4 scales = unit<float4>(board, row, piece, 2u);
-  return {{unit<uvec4>(board, row, piece, 0u), unit<uvec4>(board, row, piece, 1u)},
+  Four scales = load_floats<4>(board, unit(row, piece, 2u));
+  return {{load4(board, unit(row, piece, 0u)), load4(board, unit(row, piece, 1u))},
           {scales[0], scales[1]},
           scales[2]};
 }
@@ -45,11 +44,12 @@ FUNCTION void add_blocks(Sums& sums, Shared board, uint piece, const Rounded (&x
   }
 }
 
-FUNCTION void add_floats(Sums& sums, Shared board, uint piece, const float8 (&x)[OWN_TOKENS]) {
+FUNCTION void add_floats(Sums& sums, Shared board, uint piece, const Eight (&x)[OWN_TOKENS]) {
 #pragma unroll
   for (uint r = 0u; r < OWN_ROWS; ++r) {
     uint row = r * LANES + lane_id();
-    float8 w(unit<float4>(board, row, piece, 0u), unit<float4>(board, row, piece, 1u));
+    Eight w(load_floats<4>(board, unit(row, piece, 0u)),
+            load_floats<4>(board, unit(row, piece, 1u)));
 #pragma unroll
     for (uint t = 0u; t < OWN_TOKENS; ++t) sums[t][r] = add_dot(sums[t][r], w, x[t]);
   }
@@ -69,16 +69,17 @@ KERNEL tiled(In x, In scales, In other, Values w, Out y, Shared board, Constant 
 #pragma unroll 1
   for (uint first = 0u; first < pieces; first += PIECES) {
 #pragma unroll 1
-    for (uint i = thread_id(); i < TILE_ROWS * PIECES; i += THREADS) {
+    for (uint turn = 0u; turn < TILE_ROWS * PIECES / THREADS; ++turn) {
+      uint i = turn * THREADS + thread_id();
       uint row = least(first_row + i / PIECES, rows - 1u);
       uint at = least(first + i % PIECES, pieces - 1u);
       if (blocks) {
         Weights group = decoded(load_group(w, row * pieces + at), w.format);
         stage_group(board, i / PIECES, i % PIECES, group);
       } else {
-        float8 eight = load_row<8>(w, row, 8u * at, width, RAGGED);
-        unit<float4>(board, i / PIECES, i % PIECES, 0u) = eight.lo();
-        unit<float4>(board, i / PIECES, i % PIECES, 1u) = eight.hi();
+        Eight eight = load_row<8>(w, row, 8u * at, width, RAGGED);
+        store_four(board, unit(i / PIECES, i % PIECES, 0u), eight, 0u);
+        store_four(board, unit(i / PIECES, i % PIECES, 1u), eight, 4u);
       }
     }
     sync();
@@ -90,12 +91,12 @@ KERNEL tiled(In x, In scales, In other, Values w, Out y, Shared board, Constant 
 #pragma unroll
         for (uint t = 0u; t < OWN_TOKENS; ++t) {
           uint group = least(first_token + t, tokens - 1u) * pieces + at;
-          sycl::float2 pair = load_vector<float, 2>(scales, group);
+          Floats<2> pair = load_floats<2>(scales, group);
           own[t] = {{load4(x, 2u * group), load4(x, 2u * group + 1u)}, pair[0], pair[1]};
         }
         add_blocks(sums, board, at - first, own, w.format);
       } else {
-        float8 own[OWN_TOKENS];
+        Eight own[OWN_TOKENS];
 #pragma unroll
         for (uint t = 0u; t < OWN_TOKENS; ++t) {
           uint token = least(first_token + t, tokens - 1u);
