@@ -59,7 +59,8 @@ prepare_environment() {
 }
 
 # Vulkan on the CPU, twice: Debian's driver, compiler and validation layer stand for an old system,
-# and conda-forge's have cooperative matrices.
+# and conda-forge's have cooperative matrices. OpenCL has PoCL and Oclgrind; Intel's runtime comes
+# with the sycl extra.
 install_software_devices() {
     local missing=()
     prepare_environment
@@ -68,6 +69,8 @@ install_software_devices() {
     [[ -x /usr/bin/glslc ]] || missing+=(glslc)
     [[ -f /usr/share/vulkan/explicit_layer.d/VkLayer_khronos_validation.json ]] ||
         missing+=(vulkan-validationlayers)
+    [[ -f /etc/OpenCL/vendors/pocl.icd ]] || missing+=(pocl-opencl-icd)
+    command -v oclgrind >/dev/null || missing+=(oclgrind)
     install_packages "${missing[@]}"
     if command -v micromamba >/dev/null; then
         echo "Installing the software devices from conda-forge."

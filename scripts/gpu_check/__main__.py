@@ -77,6 +77,7 @@ def _check(options: argparse.Namespace) -> str:
     with tempfile.TemporaryDirectory(prefix="gpu-check-") as temporary:
         folder = Path(temporary)
         try:
+            unpack.register_opencl(folder, processes)
             first = [] if options.installed else _install(folder, processes, report)
             now = time.monotonic()
             report.run([*first, Part("devices", 20, survey)], now + (end - now) / 2)

@@ -21,6 +21,8 @@ _UNUSED = {"huggingface_hub", "jinja2", "safetensors"}
 """The check reads only GGUF files, and never chats."""
 _WITHOUT_DEPENDENCIES = {"gguf", "tokenizers"}
 """Theirs are for downloading, but for PyYAML, which gguf imports."""
+_TOO_LARGE = {"sycl"}
+"""The backends whose extras would not fit. `--installed` checks them."""
 _COMPILERS = {"nvidia-cuda-nvrtc-cu12", "cuda-bindings"}
 _LOADERS = ("libvulkan1", "libegl1", "libglvnd0", "libgl1", "libglx0", "libopengl0", "libgles2")
 """NVIDIA's Vulkan driver starts through the OpenGL loaders, even with no display."""
@@ -77,7 +79,7 @@ def requirements(pyproject: dict[str, Any]) -> tuple[list[str], list[str]]:
     """Those to fetch with their dependencies, and those without. A backend's extra has its name."""
     project = pyproject["project"]
     wanted = [*project["dependencies"], "pyyaml"]
-    for backend in project["entry-points"]["ferrule.backends"]:
+    for backend in sorted(project["entry-points"]["ferrule.backends"].keys() - _TOO_LARGE):
         wanted += project["optional-dependencies"].get(backend, [])
     wanted += [line for line in pyproject["build-system"]["requires"] if _name(line) in _COMPILERS]
     return (

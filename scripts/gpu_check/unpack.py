@@ -17,6 +17,8 @@ from scripts.gpu_check.report import Outcome, verbatim
 _BUILT = (".so", ".ptx", ".spv")
 _MOUNTED_DRIVER = "/usr/local/nvidia/share"
 """Some container runtimes put NVIDIA's driver here, where the loaders do not look."""
+_VENDORS = Path("/etc/OpenCL/vendors")
+_NVIDIA_OPENCL = b"libnvidia-opencl.so"
 
 
 def unpack(root: Path, pack: Path, folder: Path, processes: Processes) -> set[str]:
@@ -100,6 +102,17 @@ def lend_loaders(folder: Path, processes: Processes, deadline: float) -> list[st
         vendors = (f"{x}/glvnd/egl_vendor.d" for x in ("/etc", "/usr/share", _MOUNTED_DRIVER))
         processes.environment.setdefault("__EGL_VENDOR_LIBRARY_DIRS", ":".join(vendors))
     return sorted(library.name for library in loaders.iterdir())
+
+
+def register_opencl(folder: Path, processes: Processes, vendors: Path = _VENDORS) -> None:
+    """Container runtimes bring NVIDIA's OpenCL driver, and often not the file that names it. The
+    loader passes over a driver that is not there."""
+    known = {file.name: file.read_bytes() for file in vendors.glob("*.icd")}
+    if not any(_NVIDIA_OPENCL in text for text in known.values()):
+        (folder / "vendors").mkdir()
+        for name, text in (known | {"lent-nvidia.icd": _NVIDIA_OPENCL + b".1\n"}).items():
+            (folder / "vendors" / name).write_bytes(text)
+        processes.environment.setdefault("OCL_ICD_VENDORS", str(folder / "vendors"))
 
 
 def _sources(package: Path) -> dict[str, bytes]:

@@ -209,6 +209,17 @@ def test_only_the_loaders_that_are_missing_are_lent(tmp_path):
     assert processes.environment["LD_LIBRARY_PATH"].startswith(str(tmp_path / "loaders"))
 
 
+@pytest.mark.parametrize("present", ["libpocl.so.2", "libnvidia-opencl.so.1"])
+def test_nvidias_opencl_driver_is_named_once(tmp_path, monkeypatch, present):
+    monkeypatch.delenv("OCL_ICD_VENDORS", raising=False)
+    (tmp_path / "own.icd").write_text(f"{present}\n")
+    processes = Processes()
+    unpack.register_opencl(tmp_path, processes, vendors=tmp_path)
+    folder = tmp_path / processes.environment.get("OCL_ICD_VENDORS", "")
+    named = [file.read_text().strip() for file in folder.glob("*.icd")]
+    assert sorted(named) == sorted({present, "libnvidia-opencl.so.1"})
+
+
 def test_the_checkout_counts_towards_the_limit(tmp_path):
     (tmp_path / "a.whl").write_bytes(bytes(100))
     assert "64.0 MiB of 64" in pack.check_size(tmp_path, (64 << 20) - 100)
@@ -216,10 +227,11 @@ def test_the_checkout_counts_towards_the_limit(tmp_path):
         pack.check_size(tmp_path, (64 << 20) - 99)
 
 
-def test_the_pack_has_every_backends_bindings_and_nvrtc():
+def test_the_pack_has_nvrtc_and_the_bindings_that_fit():
     resolved, _ = pack.requirements(tomllib.loads((ROOT / "pyproject.toml").read_text()))
-    for name in ("cuda-bindings", "nvidia-cuda-nvrtc", "vulkan", "numpy"):
+    for name in ("cuda-bindings", "nvidia-cuda-nvrtc", "vulkan", "pyopencl", "numpy"):
         assert any(line.startswith(name) for line in resolved)
+    assert not [line for line in resolved if "dpctl" in line or "intel" in line]
 
 
 def test_a_missing_pack_names_the_cure(tmp_path):

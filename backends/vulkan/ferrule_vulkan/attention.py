@@ -62,7 +62,6 @@ def _by_teams(
     most_heads = max(_REGISTER_PIECES // sum(-(-count // lanes) for count in pieces), 1)
     bunches = -(-job.group // most_heads)
 
-    _, heads, width = job.y.type.bounds
     leading = job.sequences if only_lone else job.tokens
     tokens = min(job.tokens.limit, leading.limit)
     if deterministic:
@@ -75,5 +74,4 @@ def _by_teams(
     groups = Size(max(room, tokens) * job.kv_heads * bunches).tiles(_THREADS // lanes)
     shape = {"HEADS": -(-job.group // bunches), "LANES": lanes, "only_lone": only_lone}
     kit.launch(tuned("attention"), groups, threads=_THREADS, **split, **shape, **job.arguments)
-    split |= {"y": job.y, "heads": heads, "width": width, "tokens": job.tokens}
-    kit.launch("join_splits", Size(min(room, tokens) * heads), **split)
+    job.join(kit, split, min(room, tokens))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from ferrule.ir import Node, Tensor
@@ -33,6 +33,12 @@ class Attention:
             "room": room,
             "most_splits": most,
         }
+
+    def join(self, kit: Lowering, split: Mapping[str, Argument], tokens: int) -> None:
+        """Launches `join_splits` for at most that many tokens. `split` also has `leading`."""
+        _, heads, width = self.y.type.bounds
+        shape: dict[str, Argument] = {"heads": heads, "width": width, "tokens": self.tokens}
+        kit.launch("join_splits", Size(tokens * heads), y=self.y, **split, **shape)
 
 
 def rules_for_attention(lower: Callable[[Lowering, Attention], None]) -> dict[str, Rule]:

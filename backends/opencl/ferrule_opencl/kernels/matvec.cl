@@ -1,0 +1,152 @@
+// TOKENS tokens times up to three matrices, at the speed of memory. A team takes four rows, one in
+// each component of its vectors, and its lanes read neighbouring 16-byte pieces of them. The tokens
+// come straight from the cache, since a phone's local memory is no faster, and so the kernel has
+// one barrier. A norm costs no pass of its own: its gain is applied on the way in, and its factor
+// on the way out.
+#include "endings.h"
+#include "pieces.h"
+#include "teams.h"
+
+#define ROWS 4u
+
+STRUCT(Batch) {
+  In x;
+  In gain;
+  uint normed;
+  uint width;
+  uint first;
+  uint live;
+  float squares[TOKENS];  // This lane's share of each.
+  float4 sums[TOKENS];
+};
+
+// Tokens past the end repeat the last.
+FUNCTION float8 take_eight(__private Batch* batch, uint t, uint column) {
+  uint token = batch->first + min(t, batch->live - 1u);
+  float8 values = load_floats(batch->x, token, column, batch->width, RAGGED);
+  if (batch->normed == 0u) return values;
+  batch->squares[t] = add_eight(batch->squares[t], values, values);
+  return values * load_floats(batch->gain, 0u, column, batch->width, RAGGED);
+}
+
+FUNCTION float4 add_codes(float4 total, uint4 codes, float4 values) {
+  total = mad(convert_float4(as_int4(codes << 24u) >> 24), values.x, total);
+  total = mad(convert_float4(as_int4(codes << 16u) >> 24), values.y, total);
+  total = mad(convert_float4(as_int4(codes << 8u) >> 24), values.z, total);
+  return mad(convert_float4(as_int4(codes) >> 24), values.w, total);
+}
+
+// Codes are summed as they are. The scale and the minimum come once for each 16.
+FUNCTION void add_groups(__private Batch* batch, Values w, uint4 rows, uint at) {
+  uint4 places = rows * (batch->width / 32u) + at;
+  Group a = load_group(w, places.x), b = load_group(w, places.y);
+  Group c = load_group(w, places.z), d = load_group(w, places.w);
+  uint format = w.format;
+  float4 minimums = (float4)(group_minimum(a, format), group_minimum(b, format),
+                             group_minimum(c, format), group_minimum(d, format));
+#pragma unroll
+  for (uint side = 0u; side < 2u; ++side) {
+    float4 scales = (float4)(group_scale(a, format, side), group_scale(b, format, side),
+                             group_scale(c, format, side), group_scale(d, format, side));
+    uint4 codes[4];
+#pragma unroll
+    for (uint i = 0u; i < 4u; ++i) {
+      uint k = 4u * side + i;
+      codes[i] = (uint4)(codes_of(a, format, k), codes_of(b, format, k), codes_of(c, format, k),
+                         codes_of(d, format, k));
+    }
+#pragma unroll
+    for (uint t = 0u; t < TOKENS; ++t) {
+      float8 low = take_eight(batch, t, 32u * at + 16u * side);
+      float8 high = take_eight(batch, t, 32u * at + 16u * side + 8u);
+      float4 dots = add_codes(add_codes(0.0f, codes[0], low.lo), codes[1], low.hi);
+      dots = add_codes(add_codes(dots, codes[2], high.lo), codes[3], high.hi);
+      float4 quad = low.lo + low.hi + high.lo + high.hi;
+      float total = quad.x + quad.y + quad.z + quad.w;
+      batch->sums[t] = mad(dots, scales, batch->sums[t]);
+      if (has_minimum(format)) batch->sums[t] = mad(minimums, total, batch->sums[t]);
+    }
+  }
+}
+
+FUNCTION void add_floats(__private Batch* batch, Values w, uint4 rows, uint column) {
+  float8 a = load_eight(w, rows.x, column, batch->width, RAGGED);
+  float8 b = load_eight(w, rows.y, column, batch->width, RAGGED);
+  float8 c = load_eight(w, rows.z, column, batch->width, RAGGED);
+  float8 d = load_eight(w, rows.w, column, batch->width, RAGGED);
+#pragma unroll
+  for (uint t = 0u; t < TOKENS; ++t) {
+    float8 values = take_eight(batch, t, column);
+    float4 sums = batch->sums[t];
+    batch->sums[t] = (float4)(add_eight(sums.x, a, values), add_eight(sums.y, b, values),
+                              add_eight(sums.z, c, values), add_eight(sums.w, d, values));
+  }
+}
+
+// `format` is a constant where `w.format` is not, so matrices of one format share their code.
+FUNCTION void multiply(__private Batch* batch, Values w, uint format, uint4 rows, uint lanes) {
+  w.format = format;
+  uint piece = is_planar(format) ? 32u : 8u;
+#pragma unroll 1
+  for (uint at = thread_id() % lanes; at * piece < batch->width; at += lanes) {
+    if (is_planar(format)) add_groups(batch, w, rows, at);
+    if (!is_planar(format)) add_floats(batch, w, rows, 8u * at);
+  }
+}
+
+// `other` is the norm's gain or the residual. With a gate, w0 is the up matrix, and every second
+// team takes the same rows of the gate, w1. Work groups that read the same rows are neighbours.
+KERNEL matvec(In x, In other, Values w0, Values w1, Values w2, Out y0, Out y1, Out y2,
+              Constant TOKENS, Constant RAGGED, uint rows0, uint rows1, uint rows2, uint width,
+              uint lanes, uint normed, uint ending, float eps, Size tokens) {
+  __local float4 sums[TOKENS][THREADS];
+  __local float squares[TOKENS][THREADS];
+  uint batches = (tokens + TOKENS - 1u) / TOKENS, first = group_id() % batches * TOKENS;
+  uint pair = ending == GATED ? 2u : 1u, tile_rows = THREADS / lanes / pair * ROWS;
+  uint tile = group_id() / batches, second = (rows0 + tile_rows - 1u) / tile_rows;
+  uint third = second + (rows1 + tile_rows - 1u) / tile_rows;
+  uint slot = tile < second ? 0u : tile < third ? 1u : 2u;
+  uint height = slot == 0u ? rows0 : slot == 1u ? rows1 : rows2, team = thread_id() / lanes;
+  uint row = (tile - (slot == 0u ? 0u : slot == 1u ? second : third)) * tile_rows;
+  row += team / pair * ROWS;
+
+  Batch batch = {x, other, normed, width, first, min(tokens - first, TOKENS), {0.0f}, {0.0f}};
+  Values w = slot + team % pair == 0u ? w0 : slot == 2u ? w2 : w1;
+  uint4 rows = min(row + (uint4)(0u, 1u, 2u, 3u), height - 1u);
+  if (w.format == w0_format) {
+    multiply(&batch, w, w0_format, rows, lanes);
+  } else if (w1_format != w0_format && w.format == w1_format) {
+    multiply(&batch, w, w1_format, rows, lanes);
+  } else if (w2_format != w0_format && w2_format != w1_format) {
+    multiply(&batch, w, w2_format, rows, lanes);
+  }
+
+  uint joined = joined_lanes(lanes);
+#pragma unroll
+  for (uint t = 0u; t < TOKENS; ++t) {
+    float4 own = batch.sums[t];
+    sums[t][thread_id()] = (float4)(join_sum(own.x, joined), join_sum(own.y, joined),
+                                    join_sum(own.z, joined), join_sum(own.w, joined));
+    squares[t][thread_id()] = join_sum(batch.squares[t], joined);
+  }
+  sync();
+
+  // A lane for each of the team's results, as far as there are lanes.
+#pragma unroll 1
+  for (uint n = thread_id() % (pair * lanes); n < ROWS * batch.live; n += pair * lanes) {
+    uint t = n / ROWS, r = n % ROWS, start = team / pair * pair * lanes;
+    if (row + r >= height) continue;
+    const __local float* parts = (const __local float*)sums[t] + r;
+    float product = 0.0f, gate = 0.0f, square = 0.0f;
+    for (uint lane = start; lane < start + lanes; lane += joined) {
+      product += parts[ROWS * lane];
+      gate += parts[ROWS * (lane + (pair - 1u) * lanes)];
+      square += squares[t][lane];
+    }
+    float factor = normed != 0u ? 1.0f / sqrt(square / to_float(width) + eps) : 1.0f;
+    uint at = (first + t) * height + row + r;
+    product *= factor;
+    product = ending == GATED ? product * silu(gate * factor) : finish(ending, product, other, at);
+    store_float(slot == 0u ? y0 : slot == 1u ? y1 : y2, at, product);
+  }
+}

@@ -1,0 +1,87 @@
+// Many tokens times a quantized matrix, by cl_khr_integer_dot_product. Codes are staged as signed
+// bytes, two groups at a time, and the tokens come from `quantize`.
+#include "tiles.h"
+
+#define GROUPS THREADS_PER_ROW
+
+STRUCT(Staged) {
+  uint4 codes[GROUPS][8][ROW_QUADS];
+  float4 scales[GROUPS][3][ROW_QUADS];  // Of each side, and then the minimum.
+  uint token_codes[GROUPS][8][TILE_TOKENS];
+  float2 steps[GROUPS][TILE_TOKENS];  // With the sum of the group's values.
+};
+
+FUNCTION void stage_weights(__local Staged* staged, uint g, uint at, Group group, uint format) {
+#pragma unroll
+  for (uint k = 0u; k < 8u; ++k) {
+    ((__local uint*)staged->codes[g][k])[at] = codes_of(group, format, k);
+  }
+  ((__local float*)staged->scales[g][0])[at] = group_scale(group, format, 0u);
+  ((__local float*)staged->scales[g][1])[at] = group_scale(group, format, 1u);
+  ((__local float*)staged->scales[g][2])[at] = group_minimum(group, format);
+}
+
+FUNCTION int4 four_dots(uint4 rows, uint token) {
+  return (int4)(dot_4x8packed_ss_int(rows.x, token), dot_4x8packed_ss_int(rows.y, token),
+                dot_4x8packed_ss_int(rows.z, token), dot_4x8packed_ss_int(rows.w, token));
+}
+
+FUNCTION void add_group(__private float4* sums, const __local Staged* staged, Tile tile, uint g,
+                        uint format) {
+  uint sides = scheme_of(format) == NESTED ? 2u : 1u;
+  uint4 codes[8];
+#pragma unroll
+  for (uint k = 0u; k < 8u; ++k) codes[k] = staged->codes[g][k][tile.own_quad];
+#pragma unroll
+  for (uint t = 0u; t < OWN_TOKENS; ++t) {
+    float2 step = staged->steps[g][tile.own_token + t];
+#pragma unroll
+    for (uint side = 0u; side < sides; ++side) {
+      int4 dots = 0;
+#pragma unroll
+      for (uint i = 0u; i < 8u / sides; ++i) {
+        uint k = 4u * side + i;
+        dots += four_dots(codes[k], staged->token_codes[g][k][tile.own_token + t]);
+      }
+      float4 scales = staged->scales[g][side][tile.own_quad] * step.x;
+      sums[t] = mad(convert_float4(dots), scales, sums[t]);
+    }
+    if (has_minimum(format)) sums[t] = mad(staged->scales[g][2][tile.own_quad], step.y, sums[t]);
+  }
+}
+
+// Rows, tokens and groups past the end repeat the last.
+KERNEL tiled_dots(In x, In factors, In other, Values w, Out y, uint ending, uint rows, uint width,
+                  Size tokens) {
+  __local Staged staged;
+  Tile tile = find_tile(tokens);
+  uint count = width / 32u, own = tile.first_token + tile.own_token;
+  float4 sums[OWN_TOKENS] = {0.0f};
+#pragma unroll 1
+  for (uint first = 0u; first < count; first += GROUPS) {
+    uint at = thread_id() % TILE_ROWS, g = thread_id() / TILE_ROWS;
+    uint index = min(tile.first_row + at, rows - 1u) * count + min(first + g, count - 1u);
+    stage_weights(&staged, g, at, load_group(w, index), w_format);
+#pragma unroll 1
+    for (uint i = thread_id(); i < GROUPS * TILE_TOKENS; i += THREADS) {
+      uint t = i % TILE_TOKENS, g = i / TILE_TOKENS;
+      uint index = min(tile.first_token + t, tokens - 1u) * count + min(first + g, count - 1u);
+      uint4 low = load4(x, 2u * index), high = load4(x, 2u * index + 1u);
+#pragma unroll
+      for (uint k = 0u; k < 8u; ++k) {
+        staged.token_codes[g][k][t] = pick(k < 4u ? low : high, k % 4u);
+      }
+      staged.steps[g][t] = ((const __global float2*)factors)[index];
+    }
+    sync();
+#pragma unroll 1
+    for (uint g = 0u; g < GROUPS && first + g < count && own < tokens; ++g) {
+      add_group(sums, &staged, tile, g, w_format);
+    }
+    sync();
+  }
+#pragma unroll
+  for (uint t = 0u; t < OWN_TOKENS; ++t) {
+    if (own + t < tokens) store_sums(y, other, ending, tile, rows, own + t, sums[t]);
+  }
+}

@@ -1,0 +1,73 @@
+"""A segment as a list of kernels, each with its arguments already set."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import pyopencl as cl
+
+from ferrule.kernelkit import Launch, Segment, View
+from ferrule.plugin import ALIGNMENT
+
+_EARLY_LAUNCHES = 16
+"""Some drivers start nothing until a flush. The device works on these while the rest are queued."""
+
+Enqueued = tuple[cl.CommandQueue, cl.Kernel, tuple[int], tuple[int]]
+
+
+class OpenclRecording:
+    """Launches are sized anew when the extents change, so none has a surplus work group."""
+
+    def __init__(
+        self, queue: cl.CommandQueue, segment: Segment, kernels: Sequence[cl.Kernel]
+    ) -> None:
+        self._queue = queue
+        self._segment = segment
+        self._kernels = kernels
+        self._extents: list[int] | None = None
+        self._calls: list[Enqueued] = []
+
+    def replay(self, extents: Sequence[int]) -> None:
+        if self._extents != list(extents):
+            self._calls = [call for call in self._sized(self._queue, extents) if call[2][0]]
+            self._extents = list(extents)
+        for calls in (self._calls[:_EARLY_LAUNCHES], self._calls[_EARLY_LAUNCHES:]):
+            collections.deque(itertools.starmap(cl.enqueue_nd_range_kernel, calls), maxlen=0)
+            self._queue.flush()
+
+    def time(self, extents: Sequence[int]) -> list[tuple[float, float]]:
+        """On a queue of its own, since keeping times slows some drivers down."""
+        self._queue.finish()
+        profiling = cl.command_queue_properties.PROFILING_ENABLE
+        queue = cl.CommandQueue(self._queue.context, properties=profiling)
+        calls = self._sized(queue, extents)
+        events = [cl.enqueue_nd_range_kernel(*call) if call[2][0] else None for call in calls]
+        queue.finish()
+        origin, times = next((event.profile.start for event in events if event), 0), []
+        start = end = origin
+        for event in events:
+            start, end = (event.profile.start, event.profile.end) if event else (end, end)
+            times.append(((start - origin) / 1e9, (end - start) / 1e9))
+        return times
+
+    def _sized(self, queue: cl.CommandQueue, extents: Sequence[int]) -> Iterator[Enqueued]:
+        sized = zip(
+            self._kernels, self._segment.launches, self._segment.groups(extents), strict=True
+        )
+        return ((queue, kernel, (groups * x.threads,), (x.threads,)) for kernel, x, groups in sized)
+
+
+def arguments(
+    launch: Launch, places: Sequence[int], find: Callable[[View], cl.Buffer], fault: cl.Buffer
+) -> Iterator[cl.Buffer | np.uint32 | np.float32]:
+    """Those at `places`, as `source.py` declares them."""
+    for argument in (launch.arguments[place] for place in places):
+        if argument is None:
+            yield fault
+        elif isinstance(argument, View):
+            yield from (find(argument), np.uint32(argument.offset // ALIGNMENT))
+        else:
+            yield np.float32(argument) if isinstance(argument, float) else np.uint32(argument)
