@@ -40,7 +40,7 @@ class Adapter:
     def limits(self) -> Limits:
         device = self.device
         sizes = device.max_work_group_size, device.local_mem_size, device.max_compute_units
-        return Limits(*sizes, stalls=device.is_gpu)
+        return Limits(*sizes, gpu=device.is_gpu)
 
     @functools.cached_property
     def context(self) -> Any:

@@ -21,6 +21,8 @@ from ferrule_sycl import packages
 
 # Of `DPCTLKernelArgType`.
 UINT32, FLOAT32, POINTER, LOCAL_MEMORY = 5, 8, 10, 12
+# Of `DPCTLSyclEventStatusType`.
+COMPLETE = 3
 
 VERBOSE = "With DPCTL_VERBOSITY=error, dpctl prints the cause."
 
@@ -36,6 +38,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "DPCTLQueue_SubmitBarrier": (_REF, _REF),
     "DPCTLQueue_SubmitNDRange": (_REF, *[_REF] * 4, c_size_t, _REF, _REF, c_size_t, _REF, c_size_t),
     "DPCTLEvent_Wait": (None, _REF),
+    "DPCTLEvent_GetCommandExecutionStatus": (c_int, _REF),
     "DPCTLEvent_Delete": (None, _REF),
     "DPCTLEvent_GetProfilingInfoStart": (c_uint64, _REF),
     "DPCTLEvent_GetProfilingInfoEnd": (c_uint64, _REF),

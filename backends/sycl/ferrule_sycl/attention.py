@@ -50,7 +50,7 @@ def _by_splits(
     kit: Lowering, job: Attention, limits: Limits, deterministic: bool, only_lone: bool
 ) -> None:
     bunches = -(-job.group // min(_queries(job), _MOST_HEADS))
-    per_token, heads = job.kv_heads * bunches, job.kv_heads * job.group
+    per_token = job.kv_heads * bunches
     leading = job.sequences if only_lone else job.tokens
     tokens = min(job.tokens.limit, leading.limit)
     if deterministic:
@@ -58,18 +58,16 @@ def _by_splits(
     else:
         most = max(min(_MOST_SPLITS, kit.threads, -(-job.most_keys // LANES)), 1)
         room = max(min(limits.resident // per_token, most * tokens), 1)
-    split = job.split(kit, room, most)
+    split = job.split(kit, room, most) | {"leading": leading}
     ahead = number("flash.hpp", "MOST_AHEAD")
     kit.launch(
         kernels()["attention"],
         Size(max(room, tokens) * per_token).tiles(limits.sub_groups),
         QUERIES=-(-job.group // bunches),
-        AHEAD=ahead if limits.stalls and job.keys.width % (8 * ahead) == 0 else 1,
-        leading=leading,
+        AHEAD=ahead if limits.gpu and job.keys.width % (8 * ahead) == 0 else 1,
         only_lone=only_lone,
         **split,
         **job.arguments,
     )
     if room > 1:
-        sizes = {"heads": heads, "width": job.y.width, "leading": leading, "tokens": job.tokens}
-        kit.launch("join_splits", Size(tokens * heads), y=job.y, **split, **sizes)
+        job.join(kit, split, min(room, tokens))

@@ -38,7 +38,8 @@ _FLAGS = (
 
 @functools.cache
 def archive_name() -> str:
-    digest = hashlib.sha256(" ".join([whole_source(), *_FLAGS]).encode())
+    rewriter = Path(spirv.__file__).read_text(encoding="utf-8")
+    digest = hashlib.sha256(" ".join([whole_source(), *_FLAGS, rewriter]).encode())
     return f"{digest.hexdigest()[:16]}.zip"
 
 
@@ -60,7 +61,7 @@ def compile_archive(source: str) -> bytes:
         done = subprocess.run(command, input=source.encode(), capture_output=True, cwd=folder)
         if done.returncode:
             raise BackendError(_failure(done.returncode, done.stderr.decode(errors="replace")))
-        modules = [path.read_bytes() for path in sorted(Path(folder).glob("*.spv"))]
+        modules = [spirv.finished(path.read_bytes()) for path in sorted(Path(folder).glob("*.spv"))]
     with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
         for module in modules:
             for name in spirv.entry_points(module):

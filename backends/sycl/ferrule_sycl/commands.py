@@ -39,7 +39,10 @@ class Queue:
         """By a barrier, since dpctl's wait on a queue that has failed ends the process."""
         event = self._lib.DPCTLQueue_SubmitBarrier(self.ref) or self.refuse("a barrier")
         self._lib.DPCTLEvent_Wait(event)
+        status = self._lib.DPCTLEvent_GetCommandExecutionStatus(event)
         self._lib.DPCTLEvent_Delete(event)
+        if status != api.COMPLETE:
+            raise DeviceLostError(f"{self.adapter.name} has failed in a run. {api.VERBOSE}")
 
     def refuse(self, command: str) -> NoReturn:
         raise DeviceLostError(f"{self.adapter.name} has refused {command}. {api.VERBOSE}")
@@ -53,7 +56,7 @@ class Allocation:
         most = adapter.device.max_mem_alloc_size
         if nbytes > most:
             raise OutOfMemoryError(
-                f"Cannot allocate {nbytes:,} bytes on {adapter.name}, which allows {most:,} at once."
+                f"Cannot allocate {nbytes:,} bytes on {adapter.name}, which gives {most:,} at once."
             )
         allocate = lib.DPCTLaligned_alloc_host if on_host else lib.DPCTLaligned_alloc_device
         self.address: int = allocate(_ALIGNMENT, nbytes, queue.ref)

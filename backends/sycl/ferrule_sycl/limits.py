@@ -17,9 +17,9 @@ class Limits:
     work_group: int
     local_bytes: int
     compute_units: int
-    stalls: bool
-    """Whether a thread waits for each load that it uses, as on a GPU. A processor runs ahead by
-    itself, so unrolled loops only take longer to compile there."""
+    gpu: bool
+    """Whether to use packed dot products, and to keep several loads in flight. A CPU device
+    emulates the first slowly, and runs ahead of its loads by itself."""
 
     @property
     def threads(self) -> int:

@@ -105,7 +105,8 @@ def _native(getter: str, wrapper: Any) -> c_void_p:
 
 @functools.cache
 def _cl() -> ctypes.CDLL:
-    """The loader that the SYCL runtime has already opened."""
+    """The loader that the SYCL runtime has opened, which may be on no search path."""
+    api.dpctl()
     library = ctypes.CDLL("libOpenCL.so.1")
     for name, (result, *parameters) in _SIGNATURES.items():
         function = getattr(library, name)

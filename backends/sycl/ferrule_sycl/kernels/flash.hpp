@@ -6,12 +6,11 @@
 
 #define SPAN 64u
 #define QUADS 8u  // That a lane has registers for: QUERIES times the spans of a value, at most.
-
 #define MOST_AHEAD 4u
 
 #define EACH(i, most, wanted) _Pragma("unroll") for (uint i = 0u; i < most; ++i) if (wanted)
 #define EACH_QUERY(r) EACH(r, QUADS, r < QUERIES)
-#define EACH_SPAN(s) EACH(s, QUADS, s* SPAN < VALUE_WIDTH)
+#define EACH_SPAN(s) EACH(s, QUADS, (s * SPAN) < VALUE_WIDTH)
 #define EACH_AHEAD(a) EACH(a, MOST_AHEAD, a < ahead)
 
 struct Query {

@@ -103,7 +103,7 @@ FUNCTION void add_blocks(Sums& sums, Values w, const uint (&rows)[ROWS], const S
       Rounded x = stage.rounded(t, group);
 #pragma unroll
       for (uint r = 0u; r < ROWS; ++r) {
-        float sum = add_group(sums[t][r], weights[r], x, w.format);
+        float sum = add_group(sums[t][r], weights[r], x, w.format, DOTS);
         sums[t][r] = inside ? sum : sums[t][r];
       }
     }
@@ -156,8 +156,8 @@ FUNCTION float multiply(Values w, uint row, uint height, const Stage& stage, con
 // `other` is the norm's gain or the residual. With a gate, w0 is the up matrix and w1 the gate.
 // `sharers` work groups share the rows for each batch of tokens.
 KERNEL matvec(In x, In other, Values w0, Values w1, Values w2, Out y0, Out y1, Out y2, Shared board,
-              Constant TOKENS, Constant RAGGED, uint board_words, uint rows0, uint rows1,
-              uint rows2, uint width, uint normed, uint ending, uint sharers, float eps,
+              Constant TOKENS, Constant RAGGED, Constant DOTS, uint board_words, uint rows0,
+              uint rows1, uint rows2, uint width, uint normed, uint ending, uint sharers, float eps,
               Size tokens) {
   uint batches = (tokens + TOKENS - 1u) / TOKENS;
   if (group_id() >= batches * sharers) return;

@@ -1,14 +1,16 @@
 // What stands once at the top of the source, outside every kernel's namespace.
 #include <sycl/sycl.hpp>
 
-#include <sycl/ext/oneapi/dot_product.hpp>
-
 namespace syclx = sycl::ext::oneapi::experimental;
 
 // dpctl cannot set SYCL's specialization constants. These are SPIR-V's own, which the host sets by
 // rewriting their defaults. The device's compiler then folds them as it would any constant.
 SYCL_EXTERNAL __attribute__((const, noconvergent)) int __spirv_SpecConstant(int id, int fallback);
 #define SPECIALIZED(id) static_cast<unsigned>(__spirv_SpecConstant(id, 0))
+
+// Of four signed bytes with four. SYCL has no way to say OpSDot, a GPU's DP4A, and the run-time
+// compiler refuses its built-in. So the build puts that instruction in the place of each call.
+extern "C" SYCL_EXTERNAL __attribute__((const, noconvergent)) int ferrule_packed_dot(int a, int b);
 
 // The one size of sub-group that every Intel GPU has.
 #define LANES 16u

@@ -118,18 +118,26 @@ FUNCTION Weights decoded(const Group& group, uint format) {
   return weights;
 }
 
-// Intel's GPU compiler makes one DP4A of each `dot_acc`.
-FUNCTION int add_side(int sum, uvec4 a, uvec4 b) {
+// The dot product of the sides from `first` to `last`. It is exact either way.
+FUNCTION float dot(const Weights& w, const Rounded& x, uint first, uint last, bool packed) {
+  int whole = 0;
+  float real = 0.0f;
 #pragma unroll
-  for (int k = 0; k < 4; ++k) sum = sycl::ext::oneapi::dot_acc(to_int(a[k]), to_int(b[k]), sum);
-  return sum;
+  for (uint k = 4u * first; k < 4u * last + 4u; ++k) {
+    uint a = w.sides[k / 4u][k % 4u], b = x.sides[k / 4u][k % 4u];
+    whole += ferrule_packed_dot(a, b);
+#pragma unroll
+    for (uint i = 0u; i < 4u; ++i) real = sycl::fma(signed_byte(a, i), signed_byte(b, i), real);
+  }
+  return packed ? to_float(whole) : real;
 }
 
-FUNCTION float add_group(float sum, const Weights& w, const Rounded& x, uint format) {
-  bool apart = scheme_of(format) == NESTED;  // Each side has a scale of its own.
-  int first = add_side(0, w.sides[0], x.sides[0]);
-  float dot = w.scales[1] * to_float(add_side(apart ? 0 : first, w.sides[1], x.sides[1]));
-  if (apart) dot = sycl::fma(w.scales[0], to_float(first), dot);
-  sum = sycl::fma(dot, x.step, sum);
+FUNCTION float add_group(float sum, const Weights& w, const Rounded& x, uint format, bool packed) {
+  float product = w.scales[0] * dot(w, x, 0u, 1u, packed);
+  if (scheme_of(format) == NESTED) {  // Each side has a scale of its own.
+    product = w.scales[0] * dot(w, x, 0u, 0u, packed);
+    product = sycl::fma(w.scales[1], dot(w, x, 1u, 1u, packed), product);
+  }
+  sum = sycl::fma(product, x.step, sum);
   return has_minimum(format) ? sycl::fma(w.minimum, x.sum, sum) : sum;
 }

@@ -40,7 +40,8 @@ FUNCTION void add_blocks(Sums& sums, Shared board, uint piece, const Rounded (&x
   for (uint r = 0u; r < OWN_ROWS; ++r) {
     Weights w = staged_group(board, r * LANES + lane_id(), piece);
 #pragma unroll
-    for (uint t = 0u; t < OWN_TOKENS; ++t) sums[t][r] = add_group(sums[t][r], w, x[t], format);
+    for (uint t = 0u; t < OWN_TOKENS; ++t)
+      sums[t][r] = add_group(sums[t][r], w, x[t], format, DOTS);
   }
 }
 
@@ -57,7 +58,7 @@ FUNCTION void add_floats(Sums& sums, Shared board, uint piece, const Eight (&x)[
 
 // Against blocks, `x` and `scales` are as the portable `quantize` gives them. Otherwise x is f32.
 KERNEL tiled(In x, In scales, In other, Values w, Out y, Shared board, Constant RAGGED,
-             uint board_words, uint ending, uint rows, uint width, Size tokens) {
+             Constant DOTS, uint board_words, uint ending, uint rows, uint width, Size tokens) {
   uint batches = (tokens + OWN_TOKENS * SUB_GROUPS - 1u) / (OWN_TOKENS * SUB_GROUPS);
   if (group_id() >= batches * ((rows + TILE_ROWS - 1u) / TILE_ROWS)) return;
   uint first_row = group_id() / batches * TILE_ROWS;

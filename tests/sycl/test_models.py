@@ -1,0 +1,7 @@
+"""Whole models, bad indices and the dialect, on Intel's CPU device."""
+
+from tests.kernelkit.gpu_checks import DialectChecks, IndexChecks, RealModelChecks
+
+
+class TestOnTheCpuDevice(RealModelChecks, IndexChecks, DialectChecks):
+    backend = "sycl"
