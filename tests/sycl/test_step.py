@@ -12,8 +12,9 @@ from tests.models.tiny import write_llama
 
 def test_a_step_is_at_most_ten_launches_a_layer_with_no_transfer_among_them(tmp_path, spy):
     def launches(layers):
-        kinds = "q8_0", "f16", "f32"  # Q, K and V all differ.
-        path = write_llama(tmp_path / f"{layers}.gguf", kinds, layers=layers, text=False)
+        kinds = "q4_k", "q5_k", "q6_k"  # Q, K and V all differ.
+        shape = {"layers": layers, "width": 512, "head_dim": 64}
+        path = write_llama(tmp_path / f"{layers}.gguf", kinds, text=False, **shape)
         with runtime.load(path, "sycl", strict=True) as model:
             steps = decoding(model)
             next(steps)
@@ -31,7 +32,7 @@ def test_a_step_is_at_most_ten_launches_a_layer_with_no_transfer_among_them(tmp_
         ]
         return count
 
-    assert 0 < (launches(5) - launches(2)) / 3 <= 10
+    assert 0 < launches(2) - launches(1) <= 10
 
 
 def test_new_lengths_bind_nothing(tmp_path, spy, monkeypatch):

@@ -31,7 +31,7 @@ def modules() -> dict[str, bytes]:
     archive = cache.load(name)
     if archive is None:
         build.compiler()
-        print("Compiling the SYCL kernels, once. It takes some ten seconds.", file=sys.stderr)
+        print("Compiling the SYCL kernels, once. It may take half a minute.", file=sys.stderr)
         archive = build.compile_archive(whole_source())
         cache.save(name, archive)
     return _unpacked(archive)

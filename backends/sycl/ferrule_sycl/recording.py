@@ -80,7 +80,8 @@ class SyclRecording:
 
 
 class _Bound:
-    """A launch's arguments as dpctl takes them: pointers as they are, and numbers by address."""
+    """A launch's arguments as dpctl takes them: pointers as they are, and numbers by address. A
+    `Shared` has a word for each thread, unless the kernel has a parameter `board_words`."""
 
     def __init__(self, launch: Launch, address: Address, table: int) -> None:
         fields = launch.kernel.fields

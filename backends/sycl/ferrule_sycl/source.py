@@ -60,9 +60,5 @@ def _lines(kernel: Kernel) -> Iterator[str]:
     yield f"ENTRY void ferrule_{name}({', '.join(parameters)}) {{"
     yield f"  in_{name}::run({', '.join(arguments)});"
     yield "}"
-    yield from (f"#undef {macro}" for macro in (*constants, *_macros(kernel)))
-
-
-def _macros(kernel: Kernel) -> list[str]:
-    """Those of its own, which must not reach the next kernel."""
-    return re.findall(r"^#define (\w+)", kernel.preamble, re.MULTILINE)
+    macros = re.findall(r"^#define (\w+)", kernel.preamble, re.MULTILINE)
+    yield from (f"#undef {macro}" for macro in (*constants, *macros))

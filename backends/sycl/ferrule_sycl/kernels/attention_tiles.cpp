@@ -1,7 +1,6 @@
 // Attention for prompts. A work group takes a tile of consecutive queries of one KV head, QUERIES
-// to a sub-group. It decodes each block of keys and values once, into local memory, for all of
-// them. A tile may hold tokens of several sequences, so it is taken in runs of tokens whose keys
-// adjoin.
+// to a sub-group, and decodes each block of keys and values into local memory once for them all. A
+// tile may hold several sequences, so it is taken in runs of tokens whose keys adjoin.
 #include "flash.hpp"
 
 // Local memory has a line of PITCH 16-byte units for each four columns, a unit for each key. The

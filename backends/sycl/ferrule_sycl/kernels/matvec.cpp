@@ -83,10 +83,9 @@ FUNCTION void fill(const Stage& stage, const Batch& batch, bool rounding) {
   sync();
 }
 
-// Below, a lane past the end of the row repeats the work of another, so that no load waits on a
-// branch.
 using Sums = float[MOST_TOKENS][ROWS];
 
+// Here and below, a lane past the row's end repeats another, so that no load waits on a branch.
 FUNCTION void add_blocks(Sums& sums, Values w, const uint (&rows)[ROWS], const Stage& stage) {
 #pragma unroll 1
   for (uint first = 0u; first < stage.groups; first += LANES) {

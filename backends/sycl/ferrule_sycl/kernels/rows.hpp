@@ -118,26 +118,31 @@ FUNCTION Weights decoded(const Group& group, uint format) {
   return weights;
 }
 
-// The dot product of the sides from `first` to `last`. It is exact either way.
-FUNCTION float dot(const Weights& w, const Rounded& x, uint first, uint last, bool packed) {
-  int whole = 0;
-  float real = 0.0f;
+FUNCTION int add_codes(int sum, uint a, uint b) { return sum + ferrule_packed_dot(a, b); }
+
+// For a device with no packed dot product. The sums are small enough to be exact.
+FUNCTION float add_codes(float sum, uint a, uint b) {
 #pragma unroll
-  for (uint k = 4u * first; k < 4u * last + 4u; ++k) {
-    uint a = w.sides[k / 4u][k % 4u], b = x.sides[k / 4u][k % 4u];
-    whole += ferrule_packed_dot(a, b);
+  for (uint i = 0u; i < 4u; ++i) sum = sycl::fma(signed_byte(a, i), signed_byte(b, i), sum);
+  return sum;
+}
+
+// With `apart`, each side has a scale of its own.
+template <class Sum>
+FUNCTION float scaled_dot(const Weights& w, const Rounded& x, bool apart) {
+  Sum first = 0;
 #pragma unroll
-    for (uint i = 0u; i < 4u; ++i) real = sycl::fma(signed_byte(a, i), signed_byte(b, i), real);
-  }
-  return packed ? to_float(whole) : real;
+  for (uint k = 0u; k < 4u; ++k) first = add_codes(first, w.sides[0][k], x.sides[0][k]);
+  Sum second = apart ? 0 : first;
+#pragma unroll
+  for (uint k = 0u; k < 4u; ++k) second = add_codes(second, w.sides[1][k], x.sides[1][k]);
+  float product = w.scales[1] * to_float(second);
+  return apart ? sycl::fma(w.scales[0], to_float(first), product) : product;
 }
 
 FUNCTION float add_group(float sum, const Weights& w, const Rounded& x, uint format, bool packed) {
-  float product = w.scales[0] * dot(w, x, 0u, 1u, packed);
-  if (scheme_of(format) == NESTED) {  // Each side has a scale of its own.
-    product = w.scales[0] * dot(w, x, 0u, 0u, packed);
-    product = sycl::fma(w.scales[1], dot(w, x, 1u, 1u, packed), product);
-  }
+  bool apart = scheme_of(format) == NESTED;
+  float product = packed ? scaled_dot<int>(w, x, apart) : scaled_dot<float>(w, x, apart);
   sum = sycl::fma(product, x.step, sum);
   return has_minimum(format) ? sycl::fma(w.minimum, x.sum, sum) : sum;
 }
