@@ -6,11 +6,15 @@ from functools import partial
 
 import pytest
 
+from ferrule import kernelkit
 from ferrule.conformance.suite import select
 from ferrule.kernelkit import portable_kernels
-from ferrule_opencl import source
+from ferrule_opencl import source, stream
 from ferrule_opencl.backend import OpenclBackend
 from tests.conformance.worker import run_cases
+
+AS_WRITTEN = "-cl-opt-disable -Dalways_inline=unused"
+"""Oclgrind 21.10 cannot run all that its own optimizer and inliner produce."""
 
 LONG_TAIL = (
     r"op/((exp|add/f32|where/f32|transpose/f32|concat/f32|reduce_sum/f32|rms_norm|swiglu).limit16$"
@@ -28,10 +32,16 @@ ATTENTION = (
 )
 
 
-def under_oclgrind(pattern, folder, make_backend=OpenclBackend):
+def with_little_staging():
+    """The race detector goes over every buffer at each launch."""
+    stream._STAGING_BYTES = kernelkit.stream._PART_BYTES = 1 << 14
+    return OpenclBackend()
+
+
+def under_oclgrind(pattern, folder, make_backend=with_little_staging):
     """Gives the results and the log. Oclgrind's exit status says nothing."""
     names, log = [case.name for case in select(match=pattern)], folder / "oclgrind.log"
-    under = "oclgrind", "--data-races", "--check-api", "--log", log
+    under = "oclgrind", "--data-races", "--check-api", "--log", log, "--build-options", AS_WRITTEN
     cache = {"XDG_CACHE_HOME": str(folder)}
     device, results, _ = run_cases(make_backend, names, folder, cache, under)
     assert device.endswith("Oclgrind (baseline kernels)")
@@ -54,7 +64,7 @@ def without_barriers(folder):
     source.KERNELS = shutil.copytree(source.KERNELS, folder / "kernels")
     with (source.KERNELS / "dialect.h").open("a", encoding="utf-8") as dialect:
         dialect.write("#undef sync\n#define sync()\n")
-    return OpenclBackend()
+    return with_little_staging()
 
 
 def test_a_missing_barrier_would_be_seen(tmp_path):

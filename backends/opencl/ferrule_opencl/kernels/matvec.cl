@@ -29,6 +29,11 @@ FUNCTION float8 take_eight(__private Batch* batch, uint t, uint column) {
   return values * load_floats(batch->gain, 0u, column, batch->width, RAGGED);
 }
 
+FUNCTION uint4 four_codes(Group a, Group b, Group c, Group d, uint format, uint k) {
+  return (uint4)(codes_of(a, format, k), codes_of(b, format, k), codes_of(c, format, k),
+                 codes_of(d, format, k));
+}
+
 FUNCTION float4 add_codes(float4 total, uint4 codes, float4 values) {
   total = mad(convert_float4(as_int4(codes << 24u) >> 24), values.x, total);
   total = mad(convert_float4(as_int4(codes << 16u) >> 24), values.y, total);
@@ -36,7 +41,7 @@ FUNCTION float4 add_codes(float4 total, uint4 codes, float4 values) {
   return mad(convert_float4(as_int4(codes) >> 24), values.w, total);
 }
 
-// Codes are summed as they are. The scale and the minimum come once for each 16.
+// Codes are summed as they are, and scaled once for each eight.
 FUNCTION void add_groups(__private Batch* batch, Values w, uint4 rows, uint at) {
   uint4 places = rows * (batch->width / 32u) + at;
   Group a = load_group(w, places.x), b = load_group(w, places.y);
@@ -44,26 +49,22 @@ FUNCTION void add_groups(__private Batch* batch, Values w, uint4 rows, uint at) 
   uint format = w.format;
   float4 minimums = (float4)(group_minimum(a, format), group_minimum(b, format),
                              group_minimum(c, format), group_minimum(d, format));
+#if TOKENS == 1u
 #pragma unroll
-  for (uint side = 0u; side < 2u; ++side) {
-    float4 scales = (float4)(group_scale(a, format, side), group_scale(b, format, side),
-                             group_scale(c, format, side), group_scale(d, format, side));
-    uint4 codes[4];
-#pragma unroll
-    for (uint i = 0u; i < 4u; ++i) {
-      uint k = 4u * side + i;
-      codes[i] = (uint4)(codes_of(a, format, k), codes_of(b, format, k), codes_of(c, format, k),
-                         codes_of(d, format, k));
-    }
+#else  // Unrolled, the loads for several tokens would spill.
+#pragma unroll 1
+#endif
+  for (uint k = 0u; k < 8u; k += 2u) {
+    float4 scales = (float4)(group_scale(a, format, k / 4u), group_scale(b, format, k / 4u),
+                             group_scale(c, format, k / 4u), group_scale(d, format, k / 4u));
+    uint4 low = four_codes(a, b, c, d, format, k), high = four_codes(a, b, c, d, format, k + 1u);
 #pragma unroll
     for (uint t = 0u; t < TOKENS; ++t) {
-      float8 low = take_eight(batch, t, 32u * at + 16u * side);
-      float8 high = take_eight(batch, t, 32u * at + 16u * side + 8u);
-      float4 dots = add_codes(add_codes(0.0f, codes[0], low.lo), codes[1], low.hi);
-      dots = add_codes(add_codes(dots, codes[2], high.lo), codes[3], high.hi);
-      float4 quad = low.lo + low.hi + high.lo + high.hi;
-      float total = quad.x + quad.y + quad.z + quad.w;
+      float8 values = take_eight(batch, t, 32u * at + 4u * k);
+      float4 dots = add_codes(add_codes(0.0f, low, values.lo), high, values.hi);
       batch->sums[t] = mad(dots, scales, batch->sums[t]);
+      float4 quad = values.lo + values.hi;
+      float total = quad.x + quad.y + quad.z + quad.w;
       if (has_minimum(format)) batch->sums[t] = mad(minimums, total, batch->sums[t]);
     }
   }
@@ -112,7 +113,7 @@ KERNEL matvec(In x, In other, Values w0, Values w1, Values w2, Out y0, Out y1, O
 
   Batch batch = {x, other, normed, width, first, min(tokens - first, TOKENS), {0.0f}, {0.0f}};
   Values w = slot + team % pair == 0u ? w0 : slot == 2u ? w2 : w1;
-  uint4 rows = min(row + (uint4)(0u, 1u, 2u, 3u), height - 1u);
+  uint4 rows = min(row + (uint4)(0u, 1u, 2u, 3u), (uint4)(height - 1u));
   if (w.format == w0_format) {
     multiply(&batch, w, w0_format, rows, lanes);
   } else if (w1_format != w0_format && w.format == w1_format) {

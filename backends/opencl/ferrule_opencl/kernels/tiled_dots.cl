@@ -7,7 +7,7 @@
 STRUCT(Staged) {
   uint4 codes[GROUPS][8][ROW_QUADS];
   float4 scales[GROUPS][3][ROW_QUADS];  // Of each side, and then the minimum.
-  uint token_codes[GROUPS][8][TILE_TOKENS];
+  uint4 token_codes[GROUPS][8][TILE_TOKENS / 4u];
   float2 steps[GROUPS][TILE_TOKENS];  // With the sum of the group's values.
 };
 
@@ -26,27 +26,25 @@ FUNCTION int4 four_dots(uint4 rows, uint token) {
                 dot_4x8packed_ss_int(rows.z, token), dot_4x8packed_ss_int(rows.w, token));
 }
 
-FUNCTION void add_group(__private float4* sums, const __local Staged* staged, Tile tile, uint g,
-                        uint format) {
-  uint sides = scheme_of(format) == NESTED ? 2u : 1u;
-  uint4 codes[8];
+// A run is the values that share a scale: a group, or one side of it.
+FUNCTION void add_run(__private float4* sums, const __local Staged* staged, Tile tile, uint g,
+                      uint side, uint words, bool minimum) {
+  int4 dots[OWN_TOKENS] = {0};
+#pragma unroll 2
+  for (uint k = 4u * side; k < 4u * side + words; ++k) {
+    uint4 rows = staged->codes[g][k][tile.own_quad];
 #pragma unroll
-  for (uint k = 0u; k < 8u; ++k) codes[k] = staged->codes[g][k][tile.own_quad];
+    for (uint t = 0u; t < OWN_TOKENS; ++t) {
+      uint4 quad = staged->token_codes[g][k][tile.own_token / 4u + t / 4u];
+      dots[t] += four_dots(rows, pick(quad, t % 4u));
+    }
+  }
 #pragma unroll
   for (uint t = 0u; t < OWN_TOKENS; ++t) {
     float2 step = staged->steps[g][tile.own_token + t];
-#pragma unroll
-    for (uint side = 0u; side < sides; ++side) {
-      int4 dots = 0;
-#pragma unroll
-      for (uint i = 0u; i < 8u / sides; ++i) {
-        uint k = 4u * side + i;
-        dots += four_dots(codes[k], staged->token_codes[g][k][tile.own_token + t]);
-      }
-      float4 scales = staged->scales[g][side][tile.own_quad] * step.x;
-      sums[t] = mad(convert_float4(dots), scales, sums[t]);
-    }
-    if (has_minimum(format)) sums[t] = mad(staged->scales[g][2][tile.own_quad], step.y, sums[t]);
+    float4 scales = staged->scales[g][side][tile.own_quad] * step.x;
+    sums[t] = mad(convert_float4(dots[t]), scales, sums[t]);
+    if (minimum) sums[t] = mad(staged->scales[g][2][tile.own_quad], step.y, sums[t]);
   }
 }
 
@@ -56,6 +54,7 @@ KERNEL tiled_dots(In x, In factors, In other, Values w, Out y, uint ending, uint
   __local Staged staged;
   Tile tile = find_tile(tokens);
   uint count = width / 32u, own = tile.first_token + tile.own_token;
+  uint sides = scheme_of(w_format) == NESTED ? 2u : 1u;
   float4 sums[OWN_TOKENS] = {0.0f};
 #pragma unroll 1
   for (uint first = 0u; first < count; first += GROUPS) {
@@ -69,14 +68,14 @@ KERNEL tiled_dots(In x, In factors, In other, Values w, Out y, uint ending, uint
       uint4 low = load4(x, 2u * index), high = load4(x, 2u * index + 1u);
 #pragma unroll
       for (uint k = 0u; k < 8u; ++k) {
-        staged.token_codes[g][k][t] = pick(k < 4u ? low : high, k % 4u);
+        ((__local uint*)staged.token_codes[g][k])[t] = pick(k < 4u ? low : high, k % 4u);
       }
       staged.steps[g][t] = ((const __global float2*)factors)[index];
     }
     sync();
 #pragma unroll 1
-    for (uint g = 0u; g < GROUPS && first + g < count && own < tokens; ++g) {
-      add_group(sums, &staged, tile, g, w_format);
+    for (uint run = 0u; run < sides * min(count - first, GROUPS) && own < tokens; ++run) {
+      add_run(sums, &staged, tile, run / sides, run % sides, 8u / sides, has_minimum(w_format));
     }
     sync();
   }
