@@ -1,6 +1,8 @@
 """What holds for every backend over kernelkit. Its tests subclass these, and set `backend`."""
 
 import contextlib
+import os
+import signal
 
 import numpy as np
 import pytest
@@ -164,3 +166,27 @@ class DialectChecks:
         weight = random_weight(np.random.default_rng(0), dtype, 7, 3 * max(dtype.block, 32))
         actual = self.outputs(ir.Graph({"y": ir.cast(ir.constant(weight), dtype=ir.F32)}))["y"]
         np.testing.assert_array_equal(actual, gguf_values(weight))
+
+
+class ForkChecks:
+    """For a backend whose driver would hang in a child."""
+
+    backend: str
+
+    @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+    def test_a_forked_child_is_told_to_spawn(self):
+        graph = ir.Graph({"y": ir.input("x", [1]) + 1})
+        with runtime.compile(graph, self.backend) as run:
+            if not (child := os.fork()):
+                status = 1
+                try:
+                    signal.alarm(20)
+                    with pytest.raises(ferrule.FerruleError, match="fork"):
+                        run(x=[1])
+                    with pytest.raises(ferrule.BackendError, match="spawn"):
+                        runtime.compile(graph, self.backend)
+                    status = 0
+                finally:
+                    os._exit(status)
+            assert os.waitpid(child, 0)[1] == 0
+            assert run(x=[1])["y"] == 2

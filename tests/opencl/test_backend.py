@@ -5,13 +5,11 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
-import pyopencl as cl
 import pytest
 
 from ferrule import BackendError
+from ferrule_opencl.api import cl
 from ferrule_opencl.backend import OpenclBackend
-
-SINGLE = cl.device_fp_config.INF_NAN
 
 
 def gpu(**changes):
@@ -27,8 +25,7 @@ def gpu(**changes):
         "max_work_group_size": 256,
         "max_work_item_sizes": [256] * 3,
         "max_compute_units": 8,
-        "single_fp_config": SINGLE,
-        "half_fp_config": SINGLE | cl.device_fp_config.DENORM,
+        "single_fp_config": cl.device_fp_config.INF_NAN,
         **dict.fromkeys(["available", "compiler_available", "endian_little"], 1),
         "host_unified_memory": 1,
     }
@@ -77,7 +74,12 @@ def test_an_unsuitable_device_is_explained(listed, changes, flaw):
 
 @pytest.mark.parametrize(
     ("changes", "threads"),
-    [({}, 128), ({"max_work_group_size": 96}, 64), ({"max_work_item_sizes": [32, 1, 1]}, 32)],
+    [
+        ({}, 128),
+        ({"max_work_group_size": 96}, 64),
+        ({"max_work_item_sizes": [32, 1, 1]}, 32),
+        ({"local_mem_size": 16384}, 64),
+    ],
 )
 def test_work_groups_keep_to_the_limits(listed, changes, threads):
     assert listed(gpu(**changes))[1][0].threads == threads
@@ -88,13 +90,26 @@ def test_work_groups_keep_to_the_limits(listed, changes, threads):
     [
         ({"extensions": "cl_khr_subgroups cl_khr_integer_dot_product"}, "baseline kernels"),
         ({"extensions": "cl_intel_subgroups  cl_khr_fp16"}, "sub-groups, fp16"),
-        ({"extensions": "cl_khr_fp16", "half_fp_config": SINGLE}, "baseline kernels"),
         ({"extensions": "cl_khr_subgroups", "opencl_c_version": "OpenCL C 2.0"}, "sub-groups"),
         ({"extensions": "cl_khr_integer_dot_product", "version": "OpenCL 3.0 x"}, "integer dots"),
     ],
 )
 def test_a_variant_needs_its_extension_and_its_language(listed, changes, variants):
     assert listed(gpu(**changes))[0][0].name == f"GPU, Maker ({variants})"
+
+
+def test_a_gpu_that_is_passed_over_for_a_cpu_is_explained(listed, caplog):
+    (info,), _ = listed(gpu(name="Old", version="OpenCL 1.1"), gpu(type=cl.device_type.CPU))
+    assert info.software and "Old has OpenCL 1.1, and 1.2 is needed" in caplog.text
+
+
+def test_the_user_can_ask_for_the_baseline(listed, monkeypatch):
+    monkeypatch.setenv("FERRULE_OPENCL_BASELINE", "32")
+    (info,), (features,) = listed(gpu(extensions="cl_intel_subgroups cl_khr_fp16"))
+    assert info.name.endswith("(baseline kernels)") and features.threads == 32
+    monkeypatch.setenv("FERRULE_OPENCL_BASELINE", "1")
+    with pytest.raises(BackendError, match=r"is '1'\. It takes 16, 32"):
+        listed(gpu())
 
 
 def test_no_driver_is_explained(monkeypatch, tmp_path):
@@ -106,6 +121,7 @@ def test_no_driver_is_explained(monkeypatch, tmp_path):
 
 def test_no_bindings_are_explained(monkeypatch):
     monkeypatch.setitem(sys.modules, "pyopencl", None)
+    monkeypatch.delitem(sys.modules, "ferrule_opencl.api")
     with pytest.raises(BackendError, match=r'pip install "\.\[opencl\]"'):
         OpenclBackend().devices()
 

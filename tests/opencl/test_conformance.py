@@ -61,3 +61,11 @@ def test_the_other_forms_of_the_kernels(tmp_path):
     products, rest = in_two(NAMES)
     halves = [name for name in products if "limit300" in name or "extremes" in name]
     passing([("intel-small", rest), ("intel-small", products), ("intel-halves", halves)], tmp_path)
+
+
+@pytest.mark.slow
+def test_sub_groups_as_wide_as_a_gpus(tmp_path):
+    products = matching("op/(matmul/(f16|q4_k)-9x2083|norm_swiglu/q8_0-limit16)")
+    passing(
+        [("intel-wide", products), ("intel-wide", matching("op/attention/group1-f16"))], tmp_path
+    )

@@ -5,12 +5,12 @@ import gc
 import weakref
 
 import numpy as np
-import pyopencl as cl
 import pytest
 
 import ferrule
 from ferrule import runtime
 from ferrule.plugin import DeviceOptions
+from ferrule_opencl.api import cl
 from ferrule_opencl.backend import OpenclBackend
 from ferrule_opencl.stream import OpenclStream
 from tests.models.tiny import random_ids, write_llama

@@ -2,14 +2,16 @@
 
 import hashlib
 import shutil
-from dataclasses import replace
+import subprocess
+import sys
 
-import pyopencl as cl
 import pytest
 
 from ferrule import BackendError, ir, runtime
-from ferrule_opencl import adapters, programs, stream
+from ferrule_opencl import adapters, programs
+from ferrule_opencl.api import cl
 from tests.models.tiny import write_llama
+from tests.opencl.setups import edit_sources
 
 GRAPH = ir.Graph({"y": ir.exp(ir.input("x", [2])) + 1})
 
@@ -99,22 +101,18 @@ def test_a_new_driver_or_source_makes_a_binary_stale(cache, compiled, monkeypatc
     with monkeypatch.context() as patch:
         patch.setattr(cl.Device, "driver_version", "99.0")
         assert run(compiled) == (2, ["binary", "unary"])
-    edit_sources(monkeypatch, "as_uint(exp(x))", "as_uint(exp(x) + 1.0f)")
+    with monkeypatch.context() as patch:
+        patch.setenv("PYOPENCL_BUILD_OPTIONS", "-cl-fast-relaxed-math")
+        assert run(compiled) == (2, ["binary", "unary"])
+    edit_sources(monkeypatch.setattr, "as_uint(exp(x))", "as_uint(exp(x) + 1.0f)")
     assert run(compiled) == (3, ["binary", "unary"])
 
 
-def edit_sources(monkeypatch, old, new, source_for=stream.source_for):
-    def edited(*arguments):
-        source = source_for(*arguments)
-        return replace(source, text=source.text.replace(old, new))
-
-    monkeypatch.setattr(stream, "source_for", edited)
-
-
-def test_a_cache_that_cannot_be_written_costs_only_time(cache, compiled):
-    cache.parent.mkdir(parents=True)
-    cache.touch()
-    assert run(compiled) == run(compiled) == (2, ["binary", "unary"])
+def test_a_cache_that_cannot_be_written_costs_only_time(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", "/dev/null/cache")
+    monkeypatch.setenv("POCL_CACHE_DIR", str(tmp_path))
+    command = "conformance", "--backend=opencl", "--match=op/exp/limit1$"
+    subprocess.run([sys.executable, "-m", "ferrule", *command], check=True)
 
 
 def test_a_copy_of_the_cache_is_a_library(cache, library, compiled):
@@ -166,9 +164,9 @@ def test_a_library_that_is_not_there(monkeypatch, tmp_path):
 
 
 def test_a_failed_build_shows_the_log(cache, monkeypatch):
-    edit_sources(monkeypatch, "as_uint(exp(x))", "missing")
+    edit_sources(monkeypatch.setattr, "as_uint(exp(x))", "missing")
     with pytest.raises(
-        BackendError, match=r"(?s)cannot build the kernel unary.*identifier 'missing'"
+        BackendError, match=r"(?s)cannot build the kernel unary.*BASELINE=64.*identifier 'missing'"
     ):
         run([])
     assert not entries(cache)

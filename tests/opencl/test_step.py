@@ -4,10 +4,10 @@ import json
 import subprocess
 import sys
 
-import pyopencl as cl
 import pytest
 
 from ferrule import runtime
+from ferrule_opencl.api import cl
 from tests.engine.steps import decoding
 from tests.models.tiny import write_llama
 

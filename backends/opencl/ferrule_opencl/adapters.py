@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import functools
+import logging
+import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-import pyopencl as cl
-
-from ferrule.plugin import BackendError
+from ferrule.plugin import BackendError, refuse_if_forked
+from ferrule_opencl.api import cl
 from ferrule_opencl.features import Features
+
+BASELINE = "FERRULE_OPENCL_BASELINE"
 
 _MOST_THREADS = 128
 """A larger group gains nothing here, and a phone's registers may not hold one."""
 _FEWEST_THREADS = 16
 _LEAST_LOCAL_BYTES = 16 << 10
 _CURE = (
-    "Install your GPU's OpenCL driver (on Debian: intel-opencl-icd, mesa-opencl-icd or "
-    "nvidia-opencl-icd), or pocl-opencl-icd to try it on the CPU."
+    "Install your GPU's OpenCL driver (on Debian: intel-opencl-icd, nvidia-opencl-icd, or "
+    "mesa-opencl-icd with RUSTICL_ENABLE set), or pocl-opencl-icd to try it on the CPU."
 )
 
 
@@ -32,31 +37,49 @@ class Adapter:
     def identity(self) -> str:
         """All that a program's binary depends on, but its source."""
         device, platform = self.device, self.device.platform
-        return f"{platform.name} {platform.version} {device.name} {device.driver_version}"
+        forced = os.environ.get("PYOPENCL_BUILD_OPTIONS", "")  # pyopencl adds them to every build.
+        return f"{platform.name} {platform.version} {device.name} {device.driver_version} {forced}"
 
 
 def adapters() -> list[Adapter]:
     """The best first, and otherwise in the drivers' order."""
-    usable, problems = [], []
-    for platform in _platforms():
+    refuse_if_forked("OpenCL")
+    usable, problems, cap = list[Adapter](), list[str](), _baseline_threads()
+    for device in _devices(problems):
         try:
-            for device in platform.get_devices():
-                if flaw := _flaw(device):
-                    problems.append(f"{device.name.strip()} {flaw}.")
-                else:
-                    usable.append(_describe(device))
-        except cl.Error as error:  # A driver with no hardware must not hide the others.
-            problems.append(f"The driver {platform.name} says: {error}.")
+            if flaw := _flaw(device):
+                problems.append(f"{device.name.strip()} {flaw}.")
+            else:
+                usable.append(_describe(device, cap))
+        except cl.Error as error:
+            problems.append(f"A device cannot be described: {error}.")
     if not usable:
         raise BackendError(f"{' '.join(problems) or 'No OpenCL driver finds a device.'} {_CURE}")
+    if problems and not any(adapter.priority for adapter in usable):
+        _warn_once(f"OpenCL has no usable GPU. {' '.join(problems)}")
     return sorted(usable, key=lambda adapter: -adapter.priority)
 
 
-def _platforms() -> list[cl.Platform]:
+_warn_once = functools.cache(logging.getLogger(__name__).warning)
+
+
+def _devices(problems: list[str]) -> Iterator[cl.Device]:
     try:
-        return list(cl.get_platforms())
+        platforms = cl.get_platforms()
     except cl.Error as error:
         raise BackendError(f"There is no OpenCL driver ({error}). {_CURE}") from None
+    for platform in platforms:
+        try:
+            yield from platform.get_devices()
+        except cl.Error as error:  # A driver with no hardware must not hide the others.
+            problems.append(f"The driver {platform.name} says: {error}.")
+
+
+def _baseline_threads() -> int | None:
+    given = os.environ.get(BASELINE, "").strip()
+    if given not in ("", "16", "32", "64", "128"):
+        raise BackendError(f"{BASELINE} is {given!r}. It takes 16, 32, 64 or 128 threads.")
+    return int(given) if given else None
 
 
 def _version(text: str) -> tuple[int, ...]:
@@ -65,7 +88,9 @@ def _version(text: str) -> tuple[int, ...]:
 
 
 def _threads(device: cl.Device) -> int:
-    most = min(device.max_work_group_size, device.max_work_item_sizes[0], _MOST_THREADS)
+    """The tiles of 128 threads take all of 16 KiB, and a driver may want some for itself."""
+    roomy = _MOST_THREADS if device.local_mem_size > _LEAST_LOCAL_BYTES else _MOST_THREADS // 2
+    most: int = min(device.max_work_group_size, device.max_work_item_sizes[0], roomy)
     return 1 << most.bit_length() - 1
 
 
@@ -85,21 +110,19 @@ def _flaw(device: cl.Device) -> str | None:
     return next((flaw for flaw, sound in checks.items() if not sound), None)
 
 
-def _describe(device: cl.Device) -> Adapter:
-    extensions = set(device.extensions.split())
+def _describe(device: cl.Device, baseline_threads: int | None) -> Adapter:
+    extensions = [] if baseline_threads else device.extensions.split()
     # A 3.0 device may say 1.2 here, since that is the newest that it has the whole of.
     two = _version(device.opencl_c_version) >= (2, 0)
     language = "3.0" if _version(device.version) >= (3, 0) else "2.0" if two else "1.2"
     features = Features(
-        _threads(device),
+        min(_threads(device), baseline_threads or _MOST_THREADS),
         device.local_mem_size,
         device.max_compute_units,
         language,
         subgroups="cl_intel_subgroups" in extensions
         or ("cl_khr_subgroups" in extensions and language != "1.2"),
-        # Small weights are subnormal halves, which a device may otherwise flush to zero.
-        halves="cl_khr_fp16" in extensions
-        and bool(device.half_fp_config & cl.device_fp_config.DENORM),
+        halves="cl_khr_fp16" in extensions,
         dots="cl_khr_integer_dot_product" in extensions and language != "1.2",
     )
     emulated = device.type & cl.device_type.CPU or not device.type & cl.device_type.GPU

@@ -23,7 +23,7 @@ class OpenclBackend:
 
     def devices(self) -> list[DeviceInfo]:
         try:
-            importlib.import_module("pyopencl")
+            importlib.import_module("ferrule_opencl.api")
         except ImportError as error:
             raise BackendError(
                 f"Cannot import pyopencl ({error}). Install Ferrule with its opencl extra: "

@@ -5,19 +5,18 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-import pyopencl as cl
-
 from ferrule.kernelkit import BinaryCache
 from ferrule.plugin import BackendError
-from ferrule_opencl.adapters import Adapter
+from ferrule_opencl.adapters import BASELINE, Adapter
+from ferrule_opencl.api import cl
 from ferrule_opencl.source import Source
 
 LIBRARY = "FERRULE_OPENCL_KERNELS"
 
+_CURE = f"Try {BASELINE}=64, for the plainest kernels in smaller work groups."
 _log = logging.getLogger(__name__)
 
 
@@ -65,12 +64,14 @@ class Programs:
         self._cache.show(f"{source.name}.cl", source.text)
         try:
             program = self._built_from(source, source.text)
+        except BackendError as error:
+            raise BackendError(f"{error} {_CURE}") from None
         except cl.Error as error:
             if error.code != cl.status_code.BUILD_PROGRAM_FAILURE:
                 raise
             raise BackendError(
-                f"{self._adapter.name} cannot build the kernel {source.name}. Another backend or "
-                f"a newer driver may work. Its compiler said:\n{error}"
+                f"{self._adapter.name} cannot build the kernel {source.name}. {_CURE} "
+                f"Its compiler said:\n{error}"
             ) from None
         with contextlib.suppress(cl.Error):  # A driver need not hand its binaries out.
             self._cache.save(self._key(source), program.binaries[0])
@@ -78,8 +79,7 @@ class Programs:
 
     def _built_from(self, source: Source, *given: object) -> cl.Program:
         program = cl.Program(self._context, *given)
-        with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
-            program.build([f"-cl-std=CL{source.language}", "-w"], cache_dir=False)
+        program.build([f"-cl-std=CL{source.language}", "-w"], cache_dir=False)
         kernel, threads = _entry(program, source), source.entry.variant.threads
         if kernel.num_args != source.arguments:
             raise BackendError(f"It takes {kernel.num_args} arguments, not {source.arguments}.")

@@ -7,10 +7,10 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
-import pyopencl as cl
 
 from ferrule.kernelkit import Launch, Segment, View
 from ferrule.plugin import ALIGNMENT
+from ferrule_opencl.api import cl
 
 _EARLY_LAUNCHES = 16
 """Some drivers start nothing until a flush. The device works on these while the rest are queued."""
@@ -22,8 +22,14 @@ class OpenclRecording:
     """Launches are sized anew when the extents change, so none has a surplus work group."""
 
     def __init__(
-        self, queue: cl.CommandQueue, segment: Segment, kernels: Sequence[cl.Kernel]
+        self,
+        queue: cl.CommandQueue,
+        segment: Segment,
+        kernels: Sequence[cl.Kernel],
+        pending: list[cl.Event],
     ) -> None:
+        """`pending` gets the events that show whether a replay failed."""
+        self._pending = pending
         self._queue = queue
         self._segment = segment
         self._kernels = kernels
@@ -32,10 +38,12 @@ class OpenclRecording:
 
     def replay(self, extents: Sequence[int]) -> None:
         if self._extents != list(extents):
+            self._extents = None
             self._calls = [call for call in self._sized(self._queue, extents) if call[2][0]]
             self._extents = list(extents)
         for calls in (self._calls[:_EARLY_LAUNCHES], self._calls[_EARLY_LAUNCHES:]):
-            collections.deque(itertools.starmap(cl.enqueue_nd_range_kernel, calls), maxlen=0)
+            events = itertools.starmap(cl.enqueue_nd_range_kernel, calls)
+            self._pending += collections.deque(events, maxlen=1)
             self._queue.flush()
 
     def time(self, extents: Sequence[int]) -> list[tuple[float, float]]:

@@ -6,11 +6,11 @@ import contextlib
 from collections.abc import Callable
 
 import numpy as np
-import pyopencl as cl
 
 from ferrule.kernelkit import Launch, Segment, View
 from ferrule.plugin import BackendError, DeviceLostError, OutOfMemoryError
 from ferrule_opencl.adapters import Adapter
+from ferrule_opencl.api import cl
 from ferrule_opencl.features import Features
 from ferrule_opencl.programs import Programs
 from ferrule_opencl.recording import OpenclRecording, arguments
@@ -37,8 +37,8 @@ class OpenclStream:
         self.threads = features.threads
         self._adapter = adapter
         self._features = features
-        self._copies: list[cl.Event] = []
-        """Dropping a copy's event would wait for the copy."""
+        self._pending: list[cl.Event] = []
+        """Since the last wait. Dropping a copy's event would wait for the copy."""
         self._report = np.zeros(2, np.int32)
         """An index and one more than its bound, as the dialect's `report` stores them."""
         self._lost: str | None = None
@@ -79,7 +79,7 @@ class OpenclStream:
             memory = _Memory(self._context, cl.mem_flags.READ_WRITE, nbytes)
             cl.enqueue_fill_buffer(self._queue, memory, np.zeros(4, np.uint32), 0, nbytes).wait()
         except cl.Error as error:
-            if error.code not in (*_FULL, *_LOST):
+            if error.code not in (*_FULL, _STATUS.OUT_OF_RESOURCES):
                 raise
             raise OutOfMemoryError(f"{name} has no room for {nbytes:,} bytes: {error}.") from None
         return memory
@@ -87,12 +87,12 @@ class OpenclStream:
     def upload(self, memory: cl.Buffer, offset: int, length: int, place: int) -> None:
         data = self.up[place : place + length]
         copy = cl.enqueue_copy(self._queue, memory, data, dst_offset=offset, is_blocking=False)
-        self._copies.append(copy)
+        self._pending.append(copy)
 
     def download(self, memory: cl.Buffer, offset: int, length: int, place: int) -> None:
         data = self.down[place : place + length]
         copy = cl.enqueue_copy(self._queue, data, memory, src_offset=offset, is_blocking=False)
-        self._copies.append(copy)
+        self._pending.append(copy)
 
     def record(
         self, segment: Segment, find: Callable[[View], cl.Buffer], table: cl.Buffer
@@ -105,11 +105,13 @@ class OpenclStream:
                 kernel.set_arg(place, argument)
             return kernel
 
-        return OpenclRecording(self._queue, segment, list(map(bound, segment.launches)))
+        kernels = list(map(bound, segment.launches))
+        return OpenclRecording(self._queue, segment, kernels, self._pending)
 
     def wait(self) -> tuple[int, int] | None:
-        cl.enqueue_copy(self._queue, self._report, self._fault)  # It blocks, behind all the rest.
-        self._copies.clear()
+        # It blocks. Only through its wait list must a driver tell of a command that was killed.
+        cl.enqueue_copy(self._queue, self._report, self._fault, wait_for=self._pending)
+        self._pending.clear()
         index, beyond = self._report.tolist()
         if not beyond:
             return None
@@ -119,7 +121,7 @@ class OpenclStream:
     def close(self) -> None:
         with contextlib.suppress(cl.Error):
             self._queue.finish()
-        self._copies.clear()
+        self._pending.clear()
         self.up = self.down = memoryview(b"")
 
     def _pinned(self) -> memoryview:

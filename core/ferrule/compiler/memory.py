@@ -10,8 +10,6 @@ from typing import NamedTuple
 from ferrule.ir import Body, Graph, Node, Tensor, reshape
 from ferrule.plugin import ALIGNMENT, Slot
 
-"""Enough for any vector load, and for the buffer offsets of every GPU API."""
-
 
 class Lifetime(NamedTuple):
     """A block of the arena, held from node `first` to node `last` of all the parts' nodes."""

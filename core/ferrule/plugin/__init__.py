@@ -16,7 +16,7 @@ from ferrule.plugin.contract import (
     Program,
     Slot,
 )
-from ferrule.plugin.hardware import may_have_gpu
+from ferrule.plugin.hardware import may_have_gpu, refuse_if_forked
 from ferrule.plugin.hooks import hookimpl
 
 __all__ = [
@@ -39,4 +39,5 @@ __all__ = [
     "Slot",
     "hookimpl",
     "may_have_gpu",
+    "refuse_if_forked",
 ]

@@ -19,7 +19,7 @@ from ferrule.ir import Array, Graph, Node, Tensor, Weight
 API_VERSION = 1
 """Goes up only when a backend written for the last one could stop working."""
 ALIGNMENT = 256
-"""Every tensor starts at a multiple of this many bytes."""
+"""Of every tensor: enough for any vector load, and for the buffer offsets of every GPU API."""
 FEW_TOKENS = 16
 """A model has one plan for a token, one for up to this many, and one for more."""
 

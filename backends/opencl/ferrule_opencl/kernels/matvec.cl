@@ -63,8 +63,8 @@ FUNCTION void add_groups(__private Batch* batch, Values w, uint4 rows, uint at) 
       float8 values = take_eight(batch, t, 32u * at + 4u * k);
       float4 dots = add_codes(add_codes(0.0f, low, values.lo), high, values.hi);
       batch->sums[t] = mad(dots, scales, batch->sums[t]);
-      float4 quad = values.lo + values.hi;
-      float total = quad.x + quad.y + quad.z + quad.w;
+      float4 four = values.lo + values.hi;
+      float total = four.x + four.y + four.z + four.w;
       if (has_minimum(format)) batch->sums[t] = mad(minimums, total, batch->sums[t]);
     }
   }

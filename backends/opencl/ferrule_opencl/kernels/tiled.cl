@@ -3,20 +3,26 @@
 // then come from `halve`, with their factors. Products and sums are in f32 either way.
 #include "tiles.h"
 
+// Through vstore_half and vload_half, which keep the subnormals that `half` arithmetic may flush.
 #if HALVES
-#pragma OPENCL EXTENSION cl_khr_fp16 : enable
-typedef half Cell;
-typedef half4 Cells;
+typedef ushort4 Cells;
+FUNCTION void put(__local Cells* tile, uint at, float value) {
+  vstore_half_rte(value, at, (__local half*)tile);
+}
+FUNCTION float4 get_four(const __local Cells* tile, uint at) {
+  return vloada_half4(at, (const __local half*)tile);
+}
 #else
-typedef float Cell;
 typedef float4 Cells;
+FUNCTION void put(__local Cells* tile, uint at, float value) { ((__local float*)tile)[at] = value; }
+FUNCTION float4 get_four(const __local Cells* tile, uint at) { return tile[at]; }
 #endif
 
 // Eight columns of one row or token.
 FUNCTION void stage(__local Cells* tile, uint length, uint column, uint at, float8 values) {
 #pragma unroll
   for (uint i = 0u; i < 8u; ++i, values = values.s12345670) {
-    ((__local Cell*)tile)[(column + i) * length + at] = (Cell)values.s0;
+    put(tile, (column + i) * length + at, values.s0);
   }
 }
 
@@ -53,10 +59,10 @@ KERNEL tiled(In x, In factors, In other, Values w, Out y, Constant RAGGED, Const
     sync();
 #pragma unroll 4
     for (uint k = 0u; k < (own < tokens ? 32u : 0u); ++k) {
-      float4 weights = convert_float4(weight_tile[k * ROW_QUADS + tile.own_quad]);
+      float4 weights = get_four(weight_tile, k * ROW_QUADS + tile.own_quad);
 #pragma unroll
       for (uint t = 0u; t < OWN_TOKENS; t += 4u) {
-        float4 values = convert_float4(token_tile[(k * TILE_TOKENS + tile.own_token + t) / 4u]);
+        float4 values = get_four(token_tile, (k * TILE_TOKENS + tile.own_token + t) / 4u);
         sums[t] = mad(weights, values.x, sums[t]);
         sums[t + 1u] = mad(weights, values.y, sums[t + 1u]);
         sums[t + 2u] = mad(weights, values.z, sums[t + 2u]);

@@ -35,8 +35,8 @@ FUNCTION void add_run(__private float4* sums, const __local Staged* staged, Tile
     uint4 rows = staged->codes[g][k][tile.own_quad];
 #pragma unroll
     for (uint t = 0u; t < OWN_TOKENS; ++t) {
-      uint4 quad = staged->token_codes[g][k][tile.own_token / 4u + t / 4u];
-      dots[t] += four_dots(rows, pick(quad, t % 4u));
+      uint4 four = staged->token_codes[g][k][tile.own_token / 4u + t / 4u];
+      dots[t] += four_dots(rows, pick(four, t % 4u));
     }
   }
 #pragma unroll

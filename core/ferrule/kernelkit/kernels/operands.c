@@ -37,22 +37,22 @@ KERNEL quantize(In x, In gain, Out codes, Out scales, Shared board, uint normed,
   if (group_id() >= tokens) return;
   float factor = normed != 0u ? norm_factor(board, x, group_id() * width, width, eps) : 1.0f;
   for (uint first = 0u; first < width / 4u; first += THREADS) {
-    uint quad = first + thread_id(), at = group_id() * (width / 4u) + quad, peak = 0u, word = 0u;
+    uint four = first + thread_id(), at = group_id() * (width / 4u) + four, peak = 0u, word = 0u;
     for (uint i = 0u; i < 4u; ++i) {
-      uint size = as_uint(fabs(gained(x, gain, normed, width, 4u * quad + i)));
+      uint size = as_uint(fabs(gained(x, gain, normed, width, 4u * four + i)));
       if (size > peak) peak = size;
     }
     float scale = as_float(reduce_team(board, MAXIMUM + INTEGERS, 8u, peak)) / 127.0f, sum = 0.0f;
     for (uint i = 0u; i < 4u; ++i) {
-      uint code = code_of(gained(x, gain, normed, width, 4u * quad + i), inverse_of(scale));
+      uint code = code_of(gained(x, gain, normed, width, 4u * four + i), inverse_of(scale));
       sum += signed_byte(code, 0u);
       word |= code << 8u * i;
     }
     sum = sum_team(board, 8u, sum);
-    if (4u * quad >= width) continue;
+    if (4u * four >= width) continue;
     store(codes, at, word);
-    if (quad % 8u < 2u)
-      store_float(scales, at / 8u * 2u + quad % 8u,
-                  scale * factor * (quad % 8u == 0u ? 1.0f : sum));
+    if (four % 8u < 2u)
+      store_float(scales, at / 8u * 2u + four % 8u,
+                  scale * factor * (four % 8u == 0u ? 1.0f : sum));
   }
 }
