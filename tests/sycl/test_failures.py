@@ -9,6 +9,7 @@ import pytest
 from ferrule import ir, runtime
 from ferrule.plugin import DeviceLostError, DeviceOptions, OutOfMemoryError
 from ferrule_sycl.backend import SyclBackend
+from tests.models.tiny import write_llama
 
 FREE = "DPCTLfree_with_queue"
 
@@ -41,6 +42,15 @@ def test_nothing_outlives_a_closed_graph(spy):
     gc.collect()
     assert 0 < sum("aligned_alloc" in name for name in spy.calls) == spy.calls.count(FREE)
     assert len(spy.commands()) == spy.calls.count("DPCTLEvent_Delete")
+
+
+def test_an_idle_plan_does_not_keep_the_cache_that_was_outgrown(tmp_path, spy):
+    with runtime.load(write_llama(tmp_path / "model.gguf", layers=1), "sycl") as model:
+        model.logits([1]), model.logits([1] * 128)
+        gc.collect()
+        spy.calls.clear()
+        model.logits([1] * 1152)
+        assert 0 < spy.calls.count("DPCTLaligned_alloc_device") == spy.calls.count(FREE)
 
 
 def test_a_refused_allocation_leaves_the_device_usable(device, spy):
