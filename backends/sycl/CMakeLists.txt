@@ -12,6 +12,6 @@ if(MISSING)
   return()
 endif()
 
-set(SPIRV ${CMAKE_CURRENT_BINARY_DIR}/spirv)
+set(SPIRV ${CMAKE_CURRENT_BINARY_DIR}/compiled)
 add_custom_target(sycl_kernels ALL VERBATIM COMMAND ${PYTHON} -m ferrule_sycl.build ${SPIRV})
 install(DIRECTORY ${SPIRV} DESTINATION ferrule_sycl)

@@ -119,10 +119,10 @@ def test_native_code_that_the_driver_refuses_is_rebuilt(restart, built_from_spir
 
 
 def test_shipped_spirv_needs_no_compiler(restart, tmp_path, monkeypatch):
-    (tmp_path / "spirv").mkdir()
-    (tmp_path / "spirv" / f"{'0' * 16}.zip").touch()
-    build.build(tmp_path / "spirv")
-    (shipped,) = (tmp_path / "spirv").iterdir()
+    (tmp_path / "compiled").mkdir()
+    (tmp_path / "compiled" / f"{'0' * 16}.zip").touch()
+    build.build(tmp_path / "compiled")
+    (shipped,) = (tmp_path / "compiled").iterdir()
     restart()
     monkeypatch.delattr(build, "compiler")
     double()

@@ -21,7 +21,7 @@ def modules() -> dict[str, bytes]:
     """By the name of the entry point."""
     name = build.archive_name()
     # An editable install keeps what was built apart from the sources.
-    for shipped in (Path(folder, "spirv", name) for folder in ferrule_sycl.__path__):
+    for shipped in (Path(folder, "compiled", name) for folder in ferrule_sycl.__path__):
         if shipped.exists():
             try:
                 return _unpacked(shipped.read_bytes())
