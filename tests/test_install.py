@@ -48,7 +48,7 @@ def test_a_wheel(tmp_path):
     with zipfile.ZipFile(wheel) as archive:
         names = {name for name in archive.namelist() if not name.endswith("/")}
     files = {PurePosixPath(name) for name in names if ".dist-info/" not in name}
-    packages = {"ferrule", "ferrule_cpu", "ferrule_cuda", "ferrule_vulkan"}
+    packages = {"ferrule", *(f"ferrule_{x}" for x in ("cpu", "cuda", "vulkan", "opencl", "sycl"))}
     assert {file.parts[0] for file in files} == packages
     (native,) = (str(file) for file in files if file.match("ferrule_cpu/_native.*.so"))
     assert {str(file) for file in files if file.suffix == ".so"} == {
@@ -67,7 +67,8 @@ def test_a_wheel(tmp_path):
     install(tmp_path, f"{wheel}[all]")
     assert "nvidia" not in call(tmp_path, tmp_path / "venv/bin/pip", "list")
     assert "Paris" in answer(tmp_path)
-    assert "Paris" in answer(tmp_path, "--backend=vulkan", "--strict")
+    for backend in ("vulkan", "opencl", "sycl"):
+        assert "Paris" in answer(tmp_path, f"--backend={backend}", "--strict")
 
 
 def test_a_git_url_with_no_glslc(tmp_path):

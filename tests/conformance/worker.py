@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 import pickle
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,12 @@ from pathlib import Path
 from ferrule.conformance import Result
 from ferrule.conformance.suite import select
 from ferrule.conformance.target import Target
+
+
+def in_two(names):
+    """A driver spends its time compiling, so each of two processes takes whole kernels."""
+    products = [name for name in names if re.search("matmul|norm_swiglu|products", name)]
+    return products, [name for name in names if name not in products]
 
 
 def run_cases(make_backend, names, folder, environment=None, under=()):

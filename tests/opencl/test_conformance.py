@@ -8,15 +8,10 @@ import pytest
 from ferrule.conformance import Report
 from ferrule.conformance.suite import select
 from tests.conformance.support_table import assert_column_is_current
+from tests.conformance.worker import in_two
 from tests.opencl.setups import SETUPS
 
 NAMES = [case.name for case in select()]
-
-
-def in_two(names):
-    """A driver spends its time compiling, so the cases of one kernel stay together."""
-    products = [name for name in names if re.search("matmul|norm_swiglu|products", name)]
-    return products, [name for name in names if name not in products]
 
 
 def passing(jobs, folder):

@@ -11,7 +11,7 @@ from ferrule.conformance import Report
 from ferrule.conformance.suite import select
 from ferrule_sycl.backend import SyclBackend
 from tests.conformance.support_table import assert_column_is_current
-from tests.conformance.worker import run_cases
+from tests.conformance.worker import in_two, run_cases
 
 NAMES = [case.name for case in select()]
 AS_IT_IS = {}
@@ -20,9 +20,7 @@ SMALLEST = {"work_group": 24, "local_bytes": 16 << 10, "compute_units": 1}
 
 
 def passing(limits, names, folder):
-    """The device spends its time compiling, so each of two processes takes whole kernels."""
-    products = [name for name in names if re.search("matmul|norm_swiglu|products", name)]
-    halves = products, [name for name in names if name not in products]
+    halves = in_two(names)
     backend = partial(SyclBackend, partial(replace, **limits))
     with ThreadPoolExecutor(2) as pool:
         runs = pool.map(partial(run_cases, backend), halves, (folder / "0", folder / "1"))

@@ -1,7 +1,7 @@
 """Whole models, bad indices and the dialect, on Intel's CPU device."""
 
-from tests.kernelkit.gpu_checks import DialectChecks, IndexChecks, RealModelChecks
+from tests.kernelkit.gpu_checks import DialectChecks, ForkChecks, IndexChecks, RealModelChecks
 
 
-class TestOnTheCpuDevice(RealModelChecks, IndexChecks, DialectChecks):
+class TestOnTheCpuDevice(RealModelChecks, IndexChecks, ForkChecks, DialectChecks):
     backend = "sycl"

@@ -51,21 +51,16 @@ def _by_teams(
     single, several = _narrowest("attention", job)
     variant = several if job.group > 1 else single
     per_token = job.kv_heads * -(-job.group // variant.constants["HEADS"])
-    leading = job.sequences if only_lone else job.tokens
-    tokens = min(job.tokens.limit, leading.limit)
-    if deterministic:
-        most, room = _FIXED_SPLITS, _FIXED_SPLITS * tokens
-    else:
-        most, resident = number("attention", "MOST_SPLITS"), variant.min_blocks
-        room = max(min(resident * features.multiprocessors // per_token, most * tokens), 1)
+    most = _FIXED_SPLITS if deterministic else number("attention", "MOST_SPLITS")
+    busy = None if deterministic else variant.min_blocks * features.multiprocessors // per_token
+    split = job.split(kit, most=most, busy=busy, only_lone=only_lone)
     kit.launch(
         tuned("attention"),
-        Size(max(room, tokens) * per_token),
+        Size(split.parts * per_token),
         threads=variant.threads,
-        arrivals=kit.counters(tokens * per_token),
-        leading=leading,
+        arrivals=kit.counters(split.tokens * per_token),
         only_lone=only_lone,
-        **job.split(kit, room, most),
+        **split.arguments,
         **variant.constants,
         **job.arguments,
     )

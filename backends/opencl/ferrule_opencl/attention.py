@@ -57,8 +57,8 @@ def _by_tiles(kit: Lowering, job: Attention, features: Features) -> None:
     heads = -(-job.group // bunches)
     groups = job.tokens.tiles(rows // heads) * (job.kv_heads * bunches)
     tile = {"tile_tokens": rows // heads, "tile_heads": heads}
-    unsplit = job.split(kit, 1, 1)
-    _launch(kit, job, groups, rows, "OTHER_TOKENS", leading=job.tokens, **tile, **unsplit)
+    unsplit = job.split(kit, most=1, busy=1).arguments
+    _launch(kit, job, groups, rows, "OTHER_TOKENS", **tile, **unsplit)
 
 
 def _by_splits(
@@ -66,18 +66,9 @@ def _by_splits(
 ) -> None:
     rows = _rows(job, features, 1 if job.group == 1 else _LONE_ROWS)
     per_token = job.kv_heads * -(-job.group // rows)
-    leading = job.sequences if only_lone else job.tokens
-    tokens = min(job.tokens.limit, leading.limit)
-    if deterministic:
-        most, room = _FIXED_SPLITS, _FIXED_SPLITS * tokens
-    else:
-        most = min(-(-job.most_keys // kit.threads), kit.threads)
-        room = max(min(_GROUPS_PER_UNIT * features.units // per_token, most * tokens), 1)
-    split = job.split(kit, room, most) | {"leading": leading}
-    groups, which = (
-        Size(max(room, tokens) * per_token),
-        "LONE_TOKENS" if only_lone else "ALL_TOKENS",
-    )
-    _launch(kit, job, groups, rows, which, tile_tokens=1, tile_heads=rows, **split)
-    if room > 1:
-        job.join(kit, split, min(room, tokens))
+    most = _FIXED_SPLITS if deterministic else min(-(-job.most_keys // kit.threads), kit.threads)
+    busy = None if deterministic else _GROUPS_PER_UNIT * features.units // per_token
+    split = job.split(kit, most=most, busy=busy, only_lone=only_lone)
+    groups, which = Size(split.parts * per_token), "LONE_TOKENS" if only_lone else "ALL_TOKENS"
+    _launch(kit, job, groups, rows, which, tile_tokens=1, tile_heads=rows, **split.arguments)
+    job.join(kit, split)

@@ -6,7 +6,7 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
-from ferrule.plugin import BackendError
+from ferrule.plugin import BackendError, refuse_if_forked
 from ferrule_sycl import api, packages
 from ferrule_sycl.limits import LANES, Limits
 
@@ -48,8 +48,13 @@ class Adapter:
         return api.dpctl().SyclContext(self.device)
 
 
-@functools.cache
 def adapters() -> list[Adapter]:
+    refuse_if_forked("SYCL")
+    return _found()
+
+
+@functools.cache
+def _found() -> list[Adapter]:
     return choose(api.dpctl().get_devices())
 
 

@@ -51,23 +51,18 @@ def _by_splits(
 ) -> None:
     bunches = -(-job.group // min(_queries(job), _MOST_HEADS))
     per_token = job.kv_heads * bunches
-    leading = job.sequences if only_lone else job.tokens
-    tokens = min(job.tokens.limit, leading.limit)
-    if deterministic:
-        most, room = _FIXED_SPLITS, _FIXED_SPLITS * tokens
-    else:
-        most = max(min(_MOST_SPLITS, kit.threads, -(-job.most_keys // LANES)), 1)
-        room = max(min(limits.resident // per_token, most * tokens), 1)
-    split = job.split(kit, room, most) | {"leading": leading}
+    blocks = max(-(-job.most_keys // LANES), 1)
+    most = _FIXED_SPLITS if deterministic else min(_MOST_SPLITS, kit.threads, blocks)
+    busy = None if deterministic else limits.resident // per_token
+    split = job.split(kit, most=most, busy=busy, only_lone=only_lone)
     ahead = number("flash.hpp", "MOST_AHEAD")
     kit.launch(
         kernels()["attention"],
-        Size(max(room, tokens) * per_token).tiles(limits.sub_groups),
+        Size(split.parts * per_token).tiles(limits.sub_groups),
         QUERIES=-(-job.group // bunches),
         AHEAD=ahead if limits.gpu and job.keys.width % (8 * ahead) == 0 else 1,
         only_lone=only_lone,
-        **split,
+        **split.arguments,
         **job.arguments,
     )
-    if room > 1:
-        job.join(kit, split, min(room, tokens))
+    job.join(kit, split)

@@ -62,16 +62,12 @@ def _by_teams(
     most_heads = max(_REGISTER_PIECES // sum(-(-count // lanes) for count in pieces), 1)
     bunches = -(-job.group // most_heads)
 
-    leading = job.sequences if only_lone else job.tokens
-    tokens = min(job.tokens.limit, leading.limit)
-    if deterministic:
-        most, room = _FIXED_SPLITS, _FIXED_SPLITS * tokens
-    else:
-        block = number("attention", "BLOCK")
-        most = min(-(-job.most_keys // block), kit.threads)
-        room = max(min(_BUSY_TEAMS // (job.kv_heads * bunches), most * tokens), 1)
-    split = job.split(kit, room, most) | {"leading": leading}
-    groups = Size(max(room, tokens) * job.kv_heads * bunches).tiles(_THREADS // lanes)
+    blocks = -(-job.most_keys // number("attention", "BLOCK"))
+    most = _FIXED_SPLITS if deterministic else min(blocks, kit.threads)
+    busy = None if deterministic else _BUSY_TEAMS // (job.kv_heads * bunches)
+    split = job.split(kit, most=most, busy=busy, only_lone=only_lone)
+    groups = Size(split.parts * job.kv_heads * bunches).tiles(_THREADS // lanes)
     shape = {"HEADS": -(-job.group // bunches), "LANES": lanes, "only_lone": only_lone}
-    kit.launch(tuned("attention"), groups, threads=_THREADS, **split, **shape, **job.arguments)
-    job.join(kit, split, min(room, tokens))
+    arguments = split.arguments | job.arguments
+    kit.launch(tuned("attention"), groups, threads=_THREADS, **shape, **arguments)
+    job.join(kit, split)

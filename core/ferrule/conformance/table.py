@@ -25,7 +25,7 @@ python -m ferrule.conformance.table {backends} > docs/ops.md
 
 A cell counts the cases that ran natively, ran decomposed, or were declined.
 [Writing a backend](backends.md#ops) says what each op means. The GPU backends ran on
-[an emulation](cuda.md#how-it-is-tested) and [a software device](vulkan.md#how-it-is-tested).
+[an emulation](cuda.md#how-it-is-tested) and on software devices, which their pages name.
 
 ## Support by op
 

@@ -2,12 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from ferrule.ir import Node, Tensor
 from ferrule.kernelkit.launch import Size
 from ferrule.kernelkit.lowering import Argument, Lowering, Rule
+
+
+@dataclass(frozen=True)
+class Split:
+    tokens: int
+    """The most that it takes."""
+    room: int
+    arguments: dict[str, Argument]
+    """Scratch for `room` parts, and what `split_count` and `join_splits` take."""
+
+    @property
+    def parts(self) -> int:
+        """The most that a run may have, for each query head."""
+        return max(self.room, self.tokens)
 
 
 @dataclass(frozen=True)
@@ -24,21 +38,31 @@ class Attention:
     arguments: dict[str, Argument]
     """The tensors, and all that `READ_PAGING` in `paging.h` takes, by their parameters' names."""
 
-    def split(self, kit: Lowering, room: int, most: int) -> dict[str, Argument]:
-        """Scratch for the parts of `room` tokens, as `split_count` and `join_splits` take it."""
+    def split(
+        self, kit: Lowering, *, most: int, busy: int | None, only_lone: bool = False
+    ) -> Split:
+        """Cuts each token's keys in up to `most` parts, until there are `busy` parts in all. With
+        None there are always `most`, so that a token's sums do not depend on its batch."""
+        leading = self.sequences if only_lone else self.tokens
+        tokens = min(self.tokens.limit, leading.limit)
+        room = most * tokens if busy is None else max(min(busy, most * tokens), 1)
         heads = self.kv_heads * self.group
-        return {
+        arguments: dict[str, Argument] = {
             "parts": kit.scratch(4 * room * heads * self.y.width),
             "tallies": kit.scratch(8 * room * heads),
             "room": room,
             "most_splits": most,
+            "leading": leading,
         }
+        return Split(tokens, room, arguments)
 
-    def join(self, kit: Lowering, split: Mapping[str, Argument], tokens: int) -> None:
-        """Launches `join_splits` for at most that many tokens. `split` also has `leading`."""
+    def join(self, kit: Lowering, split: Split) -> None:
+        """Makes `y` from the parts, wherever there is more than one."""
         _, heads, width = self.y.type.bounds
         shape: dict[str, Argument] = {"heads": heads, "width": width, "tokens": self.tokens}
-        kit.launch("join_splits", Size(tokens * heads), y=self.y, **split, **shape)
+        if split.room > 1:
+            groups = Size(min(split.room, split.tokens) * heads)
+            kit.launch("join_splits", groups, y=self.y, **split.arguments, **shape)
 
 
 def rules_for_attention(lower: Callable[[Lowering, Attention], None]) -> dict[str, Rule]:

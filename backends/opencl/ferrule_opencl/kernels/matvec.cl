@@ -30,8 +30,8 @@ FUNCTION float8 take_eight(__private Batch* batch, uint t, uint column) {
 }
 
 FUNCTION uint4 four_codes(Group a, Group b, Group c, Group d, uint format, uint k) {
-  return (uint4)(codes_of(a, format, k), codes_of(b, format, k), codes_of(c, format, k),
-                 codes_of(d, format, k));
+  return (uint4)(signed_codes(a, format, k), signed_codes(b, format, k), signed_codes(c, format, k),
+                 signed_codes(d, format, k));
 }
 
 FUNCTION float4 add_codes(float4 total, uint4 codes, float4 values) {

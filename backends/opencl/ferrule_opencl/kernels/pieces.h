@@ -3,20 +3,10 @@
 
 FUNCTION bool is_planar(uint format) { return kind_of(format) == PLANES; }
 
-// Codes 4k to 4k + 3 of a group, less their zero, as signed bytes. No byte carries into the next.
-FUNCTION uint codes_of(Group group, uint format, uint k) {
-  uint codes = stored_codes(group, format, k);
-  if (has_codebook(format)) {
-    codes = level(codes & 15u) | level(codes >> 8u & 15u) << 8u | level(codes >> 16u & 15u) << 16u |
-            level(codes >> 24u) << 24u;
-  }
-  uint zero = format >> ZERO_AT;
-  return zero == 0u ? codes : (codes + (128u - zero) * 0x01010101u) ^ 0x80808080u;
-}
-
 // Values 8k to 8k + 7 of a group.
 FUNCTION float8 decode_eight(Group group, uint format, uint k) {
-  uint2 codes = (uint2)(codes_of(group, format, 2u * k), codes_of(group, format, 2u * k + 1u));
+  uint2 codes =
+      (uint2)(signed_codes(group, format, 2u * k), signed_codes(group, format, 2u * k + 1u));
   return convert_float8(as_char8(codes)) * group_scale(group, format, k / 2u) +
          group_minimum(group, format);
 }

@@ -14,7 +14,7 @@ STRUCT(Staged) {
 FUNCTION void stage_weights(__local Staged* staged, uint g, uint at, Group group, uint format) {
 #pragma unroll
   for (uint k = 0u; k < 8u; ++k) {
-    ((__local uint*)staged->codes[g][k])[at] = codes_of(group, format, k);
+    ((__local uint*)staged->codes[g][k])[at] = signed_codes(group, format, k);
   }
   ((__local float*)staged->scales[g][0])[at] = group_scale(group, format, 0u);
   ((__local float*)staged->scales[g][1])[at] = group_scale(group, format, 1u);

@@ -100,18 +100,8 @@ struct Rounded {
 
 FUNCTION Weights decoded(const Group& group, uint format) {
   Weights weights;
-  uint zero = format >> ZERO_AT;
 #pragma unroll
-  for (uint k = 0u; k < 8u; ++k) {
-    uint codes = stored_codes(group, format, k);
-    if (has_codebook(format)) {
-      codes = level(codes & 15u) | level(codes >> 8u & 15u) << 8u |
-              level(codes >> 16u & 15u) << 16u | level(codes >> 24u) << 24u;
-    }
-    // Takes the zero from four codes at once. Raising each by 128 first stops any borrow.
-    if (zero != 0u) codes = (codes + (128u - zero) * 0x01010101u) ^ 0x80808080u;
-    weights.sides[k / 4u][k % 4u] = codes;
-  }
+  for (uint k = 0u; k < 8u; ++k) weights.sides[k / 4u][k % 4u] = signed_codes(group, format, k);
   weights.scales[0] = group_scale(group, format, 0u);
   weights.scales[1] = group_scale(group, format, 1u);
   weights.minimum = group_minimum(group, format);

@@ -103,6 +103,17 @@ FUNCTION uint stored_codes(Group group, uint format, uint k) {
   return codes;
 }
 
+// The same through the codebook, if any, and less their zero: four signed bytes. None carries into
+// the next.
+FUNCTION uint signed_codes(Group group, uint format, uint k) {
+  uint codes = stored_codes(group, format, k), zero = format >> ZERO_AT;
+  if (has_codebook(format)) {
+    codes = level(codes & 15u) | level(codes >> 8u & 15u) << 8u | level(codes >> 16u & 15u) << 16u |
+            level(codes >> 24u) << 24u;
+  }
+  return zero == 0u ? codes : (codes + (128u - zero) * 0x01010101u) ^ 0x80808080u;
+}
+
 FUNCTION uint nested_pair(Group group) {
   uint at = group.index % 8u;
   uint low = (at < 4u ? group.scales.y : group.scales.z) >> (at % 4u * 8u) & 255u;
