@@ -1,8 +1,11 @@
 """What holds for every backend over kernelkit. Its tests subclass these, and set `backend`."""
 
 import contextlib
+import json
 import os
 import signal
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -190,3 +193,17 @@ class ForkChecks:
                     os._exit(status)
             assert os.waitpid(child, 0)[1] == 0
             assert run(x=[1])["y"] == 2
+
+
+class TraceChecks:
+    backend: str
+    prompt_attention = "attention"
+
+    def test_a_trace_has_each_launch(self, tmp_path):
+        path, trace = write_llama(tmp_path / "model.gguf"), tmp_path / "trace.json"
+        command = "explain", path, "--backend", self.backend, "--trace", trace
+        subprocess.run([sys.executable, "-m", "ferrule", *command], check=True)
+        events = json.loads(trace.read_bytes())["traceEvents"]
+        hot = "matvec", "tiled", "attention", self.prompt_attention
+        for kernel in (*hot, "join_splits", "store_rows", "merge_piles"):
+            assert sum(event.get("dur", 0) for event in events if event["name"] == kernel) > 0

@@ -4,11 +4,17 @@ import sys
 
 import pytest
 
-from tests.kernelkit.gpu_checks import DialectChecks, ForkChecks, IndexChecks, RealModelChecks
+from tests.kernelkit.gpu_checks import (
+    DialectChecks,
+    ForkChecks,
+    IndexChecks,
+    RealModelChecks,
+    TraceChecks,
+)
 from tests.opencl.setups import INTEL
 
 
-class TestOnPocl(RealModelChecks, IndexChecks, ForkChecks, DialectChecks):
+class TestOnPocl(RealModelChecks, IndexChecks, ForkChecks, DialectChecks, TraceChecks):
     backend = "opencl"
 
 

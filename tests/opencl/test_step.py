@@ -1,9 +1,5 @@
 """What a decode step costs, counted at the OpenCL API."""
 
-import json
-import subprocess
-import sys
-
 import pytest
 
 from ferrule import runtime
@@ -53,12 +49,3 @@ def test_new_lengths_bind_nothing(tmp_path, calls):
         for length in (17, 33, 128):
             model.logits([1] * length)
     assert set(calls) == {"enqueue_copy", "enqueue_nd_range_kernel"}
-
-
-def test_a_trace_has_each_launch(tmp_path):
-    path, trace = write_llama(tmp_path / "model.gguf"), tmp_path / "trace.json"
-    command = "explain", path, "--backend=opencl", "--trace", trace
-    subprocess.run([sys.executable, "-m", "ferrule", *command], check=True)
-    events = json.loads(trace.read_bytes())["traceEvents"]
-    for kernel in ("matvec", "tiled", "attention", "join_splits", "store_rows", "merge_piles"):
-        assert sum(event.get("dur", 0) for event in events if event["name"] == kernel) > 0

@@ -43,12 +43,17 @@ def test_the_cpu_device_is_software():
     assert not api.is_integrated(adapters.adapters()[-1].device)
 
 
+def test_a_device_has_a_context_to_itself():
+    adapter = adapters.adapters()[-1]
+    assert adapter.context is adapter.context != adapter.device.sycl_platform.default_context
+
+
 def test_the_best_device_comes_first_and_each_only_once(monkeypatch):
     monkeypatch.setattr(api, "is_integrated", lambda device: device.name == "Iris")
     cpu = gpu("Xeon", "opencl", is_gpu=False)
     found = adapters.choose([cpu, gpu("Arc", "opencl"), gpu("Iris", "opencl"), gpu("Arc")])
     assert [(x.index, x.name, x.priority, x.software) for x in found] == [
-        (0, "Arc (Level Zero)", 3, False),
+        (0, "Arc (Level Zero)", 2, False),
         (1, "Iris (OpenCL)", 1, False),
         (2, "Xeon (OpenCL)", 0, True),
     ]

@@ -6,17 +6,24 @@ import re
 import subprocess
 import sys
 import zipfile
+from dataclasses import replace
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from ferrule import BackendError, ir, runtime
+from ferrule.conformance.draws import random_weight
 from ferrule.kernelkit import BinaryCache
+from ferrule.scheduler import CompiledGraph
 from ferrule_sycl import build, modules, opencl_bundle, programs, source, spirv
 from ferrule_sycl.adapters import adapters
+from ferrule_sycl.backend import SyclBackend
 from ferrule_sycl.limits import LANES
+from tests.plugin.fakes import schedule
 from tests.vulkan.setups import CONDA
 
 # What every Intel GPU has. There is no Float64, and nothing for generic pointers or assertions.
@@ -78,7 +85,9 @@ def test_every_kernel_has_a_module():
 @pytest.mark.conda
 def test_the_modules_are_valid_and_ask_nothing_that_a_gpu_lacks():
     for name, module in modules.modules().items():
-        subprocess.run([CONDA / "bin/spirv-val", "-"], input=module, check=True)
+        for form in (module, spirv.without_dots(module)):
+            subprocess.run([CONDA / "bin/spirv-val", "-"], input=form, check=True)
+        assert (module[6], module[5]) <= (1, 4), "The version of SPIR-V that the docs ask for."
         text = subprocess.check_output([CONDA / "bin/spirv-dis", "-"], input=module).decode()
         assert set(re.findall(r"OpCapability (\w+)", text)) <= CAPABILITIES, name
         assert set(re.findall(r'OpExtension "(\w+)"', text)) <= {"SPV_KHR_integer_dot_product"}
@@ -152,8 +161,31 @@ def test_a_failed_build_on_the_device_shows_the_log(monkeypatch):
         prelude + "ENTRY void f(Out y) { *y = ferrule_packed_dot(*y, 1); }"
     )
     (module,) = modules._unpacked(archive).values()
-    with pytest.raises(BackendError, match=r"(?s)compiler's log.*ferrule_packed_dot"):
-        opencl_bundle.OpenClBundle(adapters()[-1], module)
+    for bundle in (opencl_bundle.OpenClBundle, programs.dpctl_bundle):
+        with pytest.raises(BackendError, match=r"(?s)compiler's log.*ferrule_packed_dot"):
+            bundle(adapters()[-1], module)
+
+
+def test_a_driver_without_dot_products_gives_the_same_sums(monkeypatch):
+    rng, refused = np.random.default_rng(0), []
+    weight = ir.constant(random_weight(rng, ir.Q4_0, 5, 64))
+    graph = ir.Graph({"y": ir.matmul(ir.constant(rng.normal(size=(1, 64))), weight)})
+
+    def product(gpu):
+        programs._built.cache_clear()
+        backend = SyclBackend(partial(replace, gpu=gpu))
+        with contextlib.closing(schedule(backend, strict=True)) as scheduler:
+            return CompiledGraph(graph, scheduler)()["y"]
+
+    def old_driver(adapter, module):
+        if b"SPV_KHR_integer_dot_product" in module:
+            refused.append(module)
+            raise BackendError("unknown extension")
+        return opencl_bundle.OpenClBundle(adapter, module)
+
+    expected = product(gpu=False)
+    monkeypatch.setattr(programs, "OpenClBundle", old_driver)
+    assert expected.any() and np.array_equal(product(gpu=True), expected) and len(refused) == 1
 
 
 def test_a_compiler_of_another_release_is_not_called(monkeypatch):

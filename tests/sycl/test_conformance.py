@@ -40,7 +40,7 @@ def test_every_case_passes_as_the_support_table_says(tmp_path):
 
 
 def test_a_sample_of_the_forms_that_a_gpu_runs(tmp_path):
-    names = matching("op/(matmul/(q4|q6)_k-.*limit1$|attention/long/limit1-)")
+    names = matching("op/(matmul/(q6_k-.*limit1$|q8_0-.*limit(16|300))|attention/long/limit1-)")
     passing(AS_A_GPU, names, tmp_path)
 
 

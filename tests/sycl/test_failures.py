@@ -59,6 +59,9 @@ def test_a_refused_allocation_leaves_the_device_usable(device, spy):
     spy.answers["DPCTLaligned_alloc_device"] = None
     with pytest.raises(OutOfMemoryError, match="Cannot allocate 64 bytes"):
         device.allocate(64)
+    spy.answers = {"DPCTLQueue_Memset": None}
+    with pytest.raises(OutOfMemoryError, match="no room for 64 bytes"):
+        device.allocate(64)
     spy.answers.clear()
     device.allocate(64).read(0, data := np.ones(64, np.uint8))
     assert not data.any()
@@ -69,6 +72,7 @@ def test_a_refused_allocation_leaves_the_device_usable(device, spy):
     [
         ("DPCTLQueue_SubmitNDRange", None, "has refused the kernel binary"),
         ("DPCTLQueue_Memcpy", None, "has refused a copy"),
+        ("DPCTLQueue_SubmitBarrier", None, "has refused a barrier"),
         ("DPCTLEvent_GetCommandExecutionStatus", 0, "has failed in a run"),
     ],
 )

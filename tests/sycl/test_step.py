@@ -1,9 +1,5 @@
 """What a decode step costs, counted at dpctl's C interface."""
 
-import json
-import subprocess
-import sys
-
 from ferrule import runtime
 from ferrule_sycl import recording
 from tests.engine.steps import decoding
@@ -43,12 +39,3 @@ def test_new_lengths_bind_nothing(tmp_path, spy, monkeypatch):
         for length in (17, 33, 128):
             model.logits([1] * length)
         assert spy.commands().count("SubmitBarrier") == 3
-
-
-def test_a_trace_has_each_launch(tmp_path):
-    path, trace = write_llama(tmp_path / "model.gguf"), tmp_path / "trace.json"
-    command = "explain", path, "--backend=sycl", "--trace", trace
-    subprocess.run([sys.executable, "-m", "ferrule", *command], check=True)
-    events = json.loads(trace.read_bytes())["traceEvents"]
-    for kernel in ("matvec", "tiled", "attention", "attention_tiles", "store_rows", "merge_piles"):
-        assert sum(event.get("dur", 0) for event in events if event["name"] == kernel) > 0

@@ -1,8 +1,5 @@
 """What a decode step costs, counted at the Vulkan API and in Python."""
 
-import json
-import subprocess
-import sys
 from collections import Counter
 
 import pytest
@@ -50,12 +47,3 @@ def test_new_lengths_record_nothing(tmp_path, spy):
             model.logits([1] * length)
         assert not spy.counts()["vkCmdBindPipeline"]
         assert spy.counts()["vkQueueSubmit"] == 3
-
-
-def test_a_trace_has_each_dispatch(tmp_path):
-    path, trace = write_llama(tmp_path / "model.gguf"), tmp_path / "trace.json"
-    command = "explain", path, "--backend=vulkan", "--trace", trace
-    subprocess.run([sys.executable, "-m", "ferrule", *command], check=True)
-    events = json.loads(trace.read_text())["traceEvents"]
-    for kernel in ("matvec", "tiled", "attention", "join_splits", "store_rows", "merge_piles"):
-        assert sum(event.get("dur", 0) for event in events if event["name"] == kernel) > 0

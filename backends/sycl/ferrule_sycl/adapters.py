@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from ferrule_sycl import api, packages
 from ferrule_sycl.limits import LANES, Limits
 
 _LEAST_LOCAL_BYTES = 16 << 10
+_lock = threading.Lock()
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,10 +44,17 @@ class Adapter:
         sizes = device.max_work_group_size, device.local_mem_size, device.max_compute_units
         return Limits(*sizes, gpu=device.is_gpu)
 
-    @functools.cached_property
+    @property
     def context(self) -> Any:
         """One for the process, so that its open devices share their built kernels."""
-        return api.dpctl().SyclContext(self.device)
+        with _lock:
+            return _context(self.device)
+
+
+@functools.cache
+def _context(device: Any) -> Any:
+    """From a list, since the device alone gives the context of every device of its driver."""
+    return api.dpctl().SyclContext([device])
 
 
 def adapters() -> list[Adapter]:
@@ -87,4 +96,5 @@ def _flaw(device: Any) -> str | None:
 
 
 def _priority(device: Any) -> int:
-    return 0 if not device.is_gpu else 1 if api.is_integrated(device) else 3
+    """No more than Vulkan's, which can use the matrix engines where these kernels do not."""
+    return 0 if not device.is_gpu else 1 if api.is_integrated(device) else 2

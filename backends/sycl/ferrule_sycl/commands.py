@@ -32,8 +32,12 @@ class Queue:
         self._lib.DPCTLEvent_Delete(event or self.refuse("a copy"))
 
     def clear(self, address: int, length: int) -> None:
+        """A driver may find the memory only now. If it was that, the queue still works."""
         event = self._lib.DPCTLQueue_Memset(self.ref, address, 0, length)
-        self._lib.DPCTLEvent_Delete(event or self.refuse("a fill"))
+        if not event:
+            self.wait()
+            raise OutOfMemoryError(f"{self.adapter.name} has no room for {length:,} bytes.")
+        self._lib.DPCTLEvent_Delete(event)
 
     def wait(self) -> None:
         """By a barrier, since dpctl's wait on a queue that has failed ends the process."""

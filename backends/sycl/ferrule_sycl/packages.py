@@ -5,7 +5,10 @@ from __future__ import annotations
 from importlib import metadata
 from pathlib import Path
 
-CURE = 'Install Ferrule with its sycl extra, on x86-64 Linux: pip install ".[sycl]".'
+CURE = (
+    "Install Ferrule with its sycl extra, in a virtual environment on x86-64 Linux: "
+    'pip install ".[sycl]".'
+)
 
 
 def library(package: str, name: str) -> Path | None:
@@ -13,4 +16,5 @@ def library(package: str, name: str) -> Path | None:
         files = metadata.files(package) or []
     except metadata.PackageNotFoundError:
         return None
-    return next((Path(str(file.locate())).resolve() for file in files if file.name == name), None)
+    paths = (Path(str(file.locate())).resolve() for file in files if file.name == name)
+    return next(filter(Path.exists, paths), None)

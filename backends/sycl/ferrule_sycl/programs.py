@@ -6,6 +6,7 @@ What is built lasts as long as the process.
 from __future__ import annotations
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 from ferrule.kernelkit import Launch
@@ -19,15 +20,25 @@ from ferrule_sycl.source import entry_name
 
 def kernel_for(adapter: Adapter, launch: Launch) -> int:
     """A `DPCTLSyclKernelRef`."""
-    return _built(adapter, launch.kernel.name, (launch.threads, *launch.constants.values()))[0]
+    return _built(adapter, launch.kernel.name, launch.threads, tuple(launch.constants.items()))[0]
 
 
 @functools.cache
-def _built(adapter: Adapter, name: str, constants: tuple[int, ...]) -> tuple[int, object]:
+def _built(
+    adapter: Adapter, name: str, threads: int, constants: tuple[tuple[str, int], ...]
+) -> tuple[int, object]:
     """The kernel, and the bundle that must outlive it."""
-    module = spirv.specialized(modules()[entry_name(name)], constants)
+    build = OpenClBundle if adapter.over_opencl else dpctl_bundle
+    module, given = modules()[entry_name(name)], dict(constants)
     try:
-        bundle = (OpenClBundle if adapter.over_opencl else dpctl_bundle)(adapter, module)
+        try:
+            bundle = build(adapter, spirv.specialized(module, (threads, *given.values())))
+        except BackendError:
+            if "DOTS" not in given:
+                raise
+            # No query tells whether a driver reads dot products. The sums are the same without.
+            values = threads, *(given | {"DOTS": 0}).values()
+            bundle = build(adapter, spirv.specialized(spirv.without_dots(module), values))
     except BackendError as error:
         raise BackendError(f"{adapter.name} cannot build the kernel {name}: {error}") from None
     entry = entry_name(name).encode()
@@ -44,4 +55,11 @@ def dpctl_bundle(adapter: Adapter, module: bytes) -> Any:
         queue = dpctl.SyclQueue(adapter.context, adapter.device)
         return dpctl.program.create_program_from_spirv(queue, module)
     except dpctl.program.SyclProgramCompilationError:
-        raise BackendError(f"its driver refuses the SPIR-V. {api.VERBOSE}") from None
+        # dpctl drops the log, but the same GPU's OpenCL driver has the same compiler.
+        twins = (x for x in dpctl.get_devices(backend="opencl") if x.name == adapter.device.name)
+        if twin := next(twins, None):
+            OpenClBundle(replace(adapter, device=twin), module)
+        raise BackendError(
+            "its driver refuses the SPIR-V. With Intel's OpenCL driver installed, try "
+            f"ONEAPI_DEVICE_SELECTOR=opencl:gpu. {api.VERBOSE}"
+        ) from None

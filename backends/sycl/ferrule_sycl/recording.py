@@ -55,6 +55,7 @@ class SyclRecording:
     def _resize(self, extents: Sequence[int]) -> None:
         """A work group with nothing to do returns at once, so an empty launch is given one."""
         if self._extents != list(extents):
+            self._extents = None
             groups = np.maximum(np.array(self._segment.groups(extents), np.uint64), 1)
             self._ranges[:, 0, 0] = groups * self._ranges[:, 1, 0]
             self._extents = list(extents)
@@ -70,12 +71,11 @@ class SyclRecording:
         return calls
 
     def _submit(self, calls: list[tuple[object, ...]]) -> list[int]:
-        events = list(itertools.starmap(api.lib().DPCTLQueue_SubmitNDRange, calls))
-        if None in events:
+        submitted = itertools.starmap(api.lib().DPCTLQueue_SubmitNDRange, calls)
+        events = list(itertools.takewhile(bool, submitted))
+        if len(events) < len(calls):
             _drop(events)
-            self._queue.refuse(
-                f"the kernel {self._segment.launches[events.index(None)].kernel.name}"
-            )
+            self._queue.refuse(f"the kernel {self._segment.launches[len(events)].kernel.name}")
         return events
 
 

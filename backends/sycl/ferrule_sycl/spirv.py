@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from enum import IntEnum
 
 Instruction = Sequence[int]
@@ -28,6 +28,7 @@ class Op(IntEnum):
     FUNCTION_END = 56
     FUNCTION_CALL = 57
     DECORATE = 71
+    IADD = 128
     LOOP_MERGE = 246
     LABEL = 248
     SDOT = 4450
@@ -55,7 +56,27 @@ def specialized(module: bytes, constants: Sequence[int]) -> bytes:
 def finished(module: bytes) -> bytes:
     """Does what the run-time compiler cannot be asked to, and mends what it gets wrong."""
     code = _without_stray_hints(_without_unused_imports(_with_dots(_instructions(module))))
+    return _assembled(module, code)
+
+
+def without_dots(module: bytes) -> bytes:
+    """For a driver that lacks them. An addition holds the place of each, so none may be run."""
+    needs = _dot_needs()
+    code = (
+        _make(Op.IADD, *x[1:5]) if _op(x) == Op.SDOT else x
+        for x in _instructions(module)
+        if list(x) not in needs
+    )
+    return _assembled(module, code)
+
+
+def _assembled(module: bytes, code: Iterable[Instruction]) -> bytes:
     return module[: 4 * _HEADER_WORDS] + array("I", itertools.chain(*code)).tobytes()
+
+
+def _dot_needs() -> list[Instruction]:
+    capabilities = (_make(Op.CAPABILITY, capability) for capability in _DOT_CAPABILITIES)
+    return [*capabilities, _make(Op.EXTENSION, *array("I", _DOT_EXTENSION))]
 
 
 def _with_dots(code: list[Instruction]) -> list[Instruction]:
@@ -71,8 +92,7 @@ def _with_dots(code: list[Instruction]) -> list[Instruction]:
         for x in code
     ]
     at = sum(_op(x) == Op.CAPABILITY for x in code)
-    needs = [_make(Op.CAPABILITY, capability) for capability in _DOT_CAPABILITIES]
-    return [*code[:at], *needs, _make(Op.EXTENSION, *array("I", _DOT_EXTENSION)), *code[at:]]
+    return [*code[:at], *_dot_needs(), *code[at:]]
 
 
 def _without_unused_imports(code: list[Instruction]) -> list[Instruction]:

@@ -15,8 +15,9 @@ class Split:
     tokens: int
     """The most that it takes."""
     room: int
+    """How many parts of each query head the scratch holds."""
     arguments: dict[str, Argument]
-    """Scratch for `room` parts, and what `split_count` and `join_splits` take."""
+    """The scratch, and what `split_count` and `join_splits` take."""
 
     @property
     def parts(self) -> int:
