@@ -137,3 +137,7 @@ def test_a_gpu_is_told_by_its_device_file(monkeypatch, tmp_path):
     assert not may_have_gpu()
     (tmp_path / "renderD128").touch()
     assert may_have_gpu()
+
+
+def test_ties_on_one_gpu_go_to_vulkan_and_then_to_opencl():
+    assert list(installed()._claims)[:5] == ["cpu", "cuda", "vulkan", "opencl", "sycl"]

@@ -16,7 +16,7 @@ from ferrule_opencl.features import Features
 BASELINE = "FERRULE_OPENCL_BASELINE"
 
 _MOST_THREADS = 128
-"""A larger group gains nothing here, and a phone's registers may not hold one."""
+"""A phone's registers may not hold a larger group."""
 _FEWEST_THREADS = 16
 _LEAST_LOCAL_BYTES = 16 << 10
 _CURE = (
