@@ -9,7 +9,7 @@ from ferrule_opencl import stream
 from ferrule_opencl.backend import OpenclBackend
 from tests.conformance import worker
 
-POCL = {"OCL_ICD_VENDORS": "/etc/OpenCL/vendors/pocl.icd"}
+POCL = {"OCL_ICD_VENDORS": "/etc/OpenCL/vendors/pocl.icd", "POCL_WORK_GROUP_SPECIALIZATION": "1"}
 INTEL = {"OCL_ICD_VENDORS": str(Path(sys.prefix, "lib/libintelocl.so"))}
 BASELINE = {"subgroups": False, "halves": False, "dots": False}
 
