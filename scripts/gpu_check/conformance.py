@@ -15,7 +15,7 @@ from scripts.gpu_check.processes import CORES, Finished, Processes
 from scripts.gpu_check.report import Outcome, table, verbatim
 
 SANITIZED = (
-    r"op/(matmul|norm_matmul|norm_swiglu|matmul_add)/(f16|q8_0|q4_k|q6_k)-"
+    r"op/(matmul|norm_matmul|norm_glu|matmul_add)/(f16|q8_0|q4_k|q6_k)-"
     r"|op/attention/((f16-f16|q8_0-q8_0|f16-q8_0|q8_0-f16|group7|window5)-|long/limit1-)"
     r"|op/(rope_write|top_k|reduce_sum|rms_norm)/|model/llama/q4_k-f16"
 )

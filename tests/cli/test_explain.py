@@ -89,12 +89,12 @@ def test_a_model_that_does_not_fit_is_still_explained(ferrule, monkeypatch, deep
 
 
 def test_fallbacks_and_decompositions_come_with_reasons(ferrule, monkeypatch, deep):
-    install(monkeypatch, without("norm_swiglu", "swiglu", "exp"), metered_host())
+    install(monkeypatch, without("norm_glu", "glu", "exp"), metered_host())
     out = ferrule("explain", deep, *SPLIT).out
     assert section(out, "Fallbacks") == [
         ["on the host", "exp", "16", "no kernel"],
-        ["decomposed", "swiglu", "16", "no kernel"],
-        ["not fused", "norm_swiglu", "16", "no kernel"],
+        ["decomposed", "glu", "16", "no kernel"],
+        ["not fused", "norm_glu", "16", "no kernel"],
     ]
     stages = section(out, "Decode")
     assert (len(stages), stages[-2], stages[-1][0]) == (16, ["...", "19 more"], "34")

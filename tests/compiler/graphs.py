@@ -30,7 +30,7 @@ def layer(dtype=ir.F32):
     mixed = ir.attention(q, at * 0, at, at + 1, table, keys, values, scale=0.3)
     x = x + project(mixed.reshape(TOKENS, 32), 32)
     normed = norm(x)
-    x = x + project(ir.swiglu(project(normed, 64), project(normed, 64)), 32)
+    x = x + project(ir.glu(project(normed, 64), project(normed, 64)), 32)
     rows = ir.input("rows", [ir.Dim("wanted", 2)], ir.I32)
     return ir.Graph({"y": ir.gather(x, rows)}, [keys, values])
 

@@ -33,18 +33,18 @@ def fused(graph, disabled=()):
 def test_fuse_text():
     normed = ir.rms_norm(X, GAIN, eps=0.5)
     up, gate = ir.matmul(normed, A), ir.matmul(normed, B)
-    graph = ir.Graph({"y": ir.matmul(ir.swiglu(gate, up), A) + X})
+    graph = ir.Graph({"y": ir.matmul(ir.glu(gate, up), A) + X})
     assert text(graph) == [
         "%0 = rms_norm(%x, @g, eps=0.5)",
         "%1 = matmul(%0, @a)",
         "%2 = matmul(%0, @b)",
-        "%3 = swiglu(%2, %1)",
+        "%3 = glu(%2, %1)",
         "%4 = matmul(%3, @a)",
         "%5 = add(%4, %x)",
         "output y = %5",
     ]
     assert text(fused(graph)) == [
-        "%0 = norm_swiglu(%x, @g, @b, @a, eps=0.5)",
+        "%0 = norm_glu(%x, @g, @b, @a, eps=0.5)",
         "%1 = matmul_add(%0, %x, @a)",
         "output y = %1",
     ]
@@ -81,13 +81,13 @@ def test_a_read_of_state_is_not_put_off_past_an_update():
 
 def test_decompose_text():
     half = ir.constant(ir.Weight("h", ir.F16, (2, 2), ir.F16.encode(np.eye(2))))
-    graph = ir.Graph({"y": ir.swiglu(X, ir.matmul(X, half))})
-    assert text(graph) == ["%0 = matmul(%x, @h:f16[2, 2])", "%1 = swiglu(%x, %0)", "output y = %1"]
+    graph = ir.Graph({"y": ir.glu(X, ir.matmul(X, half))})
+    assert text(graph) == ["%0 = matmul(%x, @h:f16[2, 2])", "%1 = glu(%x, %0)", "output y = %1"]
 
     def declines(node):
         if node.inputs[-1].dtype is ir.F16:
             return "no halves"
-        return "no kernel" if node.op in (ir.swiglu, ir.exp) else None
+        return "no kernel" if node.op in (ir.glu, ir.exp) else None
 
     reports = []
     after = decompose(graph, declines, decode_weight, lambda _, why: reports.append(why))
@@ -134,7 +134,7 @@ def test_prune_text():
 def test_pruning_narrows_attention_but_not_cache_writes():
     pruned = prune_rows(layer())
     nodes = {node.op: node for node in pruned.nodes}
-    names = [nodes[op].inputs[1].shape[0].name for op in (ir.cache_write, ir.attention, ir.swiglu)]
+    names = [nodes[op].inputs[1].shape[0].name for op in (ir.cache_write, ir.attention, ir.glu)]
     assert names == ["tokens", "wanted", "wanted"]
     assert_means(interpreted(pruned), layer(), layer_steps())
 

@@ -72,8 +72,8 @@ class Executable:
         match node.op.name:
             case "norm_matmul":
                 return products(call("rms_norm", *arguments[:2], **node.attrs), 2)
-            case "norm_swiglu":
-                return call("swiglu", *products(call("rms_norm", *arguments[:2], **node.attrs), 2))
+            case "norm_glu":
+                return call("glu", *products(call("rms_norm", *arguments[:2], **node.attrs), 2))
             case "matmul_add":
                 return call("add", arguments[1], *products(arguments[0], 2))
             case "rope_write":

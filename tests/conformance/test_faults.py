@@ -237,8 +237,8 @@ FAULTS = {
     "softmax overflows": (kernel("attention", unshifted_softmax), "op/attention/large"),
     "wrong rope pairing": (kernel("rope", lambda call, *x: call(*x, adjacent=True)), "op/rope/"),
     "rope offset ignored": (kernel("rope", lambda call, *x: call(*x, offset=0)), "op/rope_write/"),
-    "fixed eps": (kernel("rms_norm", lambda call, *x: call(*x, eps=1e-5)), "op/norm_swiglu/q4_0"),
-    "gate and up swapped": (kernel("swiglu", lambda call, a, b: call(b, a)), "model/llama/q4_k"),
+    "fixed eps": (kernel("rms_norm", lambda call, *x: call(*x, eps=1e-5)), "op/norm_glu/q4_0"),
+    "gate and up swapped": (kernel("glu", lambda call, a, b: call(b, a)), "model/llama/q4_k"),
     "maximum from zero": (kernel("reduce_max", lambda call, x: call(x).clip(0)), "op/reduce_max/"),
     "last of equals": (
         kernel("top_k", lambda call, x: x.shape[-1] - 1 - call(x[..., ::-1])),

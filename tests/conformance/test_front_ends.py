@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-CASES = "op/exp/far", "op/log/far", "op/top_k/long", "op/swiglu/limit300"
+CASES = "op/exp/far", "op/log/far", "op/top_k/long", "op/glu/limit300"
 
 PLUGIN = """
 import os

@@ -67,7 +67,7 @@ def test_each_attribute_of_each_op_has_cases_with_several_values(nodes, name):
         assert len({node.attrs[attribute] for node in nodes[name]}) > 1, attribute
 
 
-@pytest.mark.parametrize("name", ["matmul", "norm_matmul", "norm_swiglu", "matmul_add"])
+@pytest.mark.parametrize("name", ["matmul", "norm_matmul", "norm_glu", "matmul_add"])
 def test_each_product_has_each_type_at_each_limit(nodes, name):
     met = {(node.inputs[-1].dtype, node.inputs[0].type.bounds[0]) for node in nodes[name]}
     assert met >= set(itertools.product({*WEIGHT_TYPES} - {*RARE_TYPES}, (1, 16, 300)))
@@ -132,12 +132,12 @@ def test_a_bad_backend_is_an_error():
 
 
 def test_declined_and_decomposed_cases_are_counted_apart():
-    names = "^op/(exp/far|top_k/long|swiglu/limit1|cast/q4_1)$"
+    names = "^op/(exp/far|top_k/long|glu/limit1|cast/q4_1)$"
     report = conformance.run(Interpreted(declines=primitives_only), match=names)
     assert {result.name: (result.outcome, result.detail) for result in report.results} == {
         "op/exp/far": ("passed", ""),
         "op/top_k/long": ("unsupported", "top_k: no kernel"),
-        "op/swiglu/limit1": ("decomposed", "swiglu: no kernel"),
+        "op/glu/limit1": ("decomposed", "glu: no kernel"),
         "op/cast/q4_1": ("decomposed", "cast: no q4_1; its weights are decoded to f32"),
     }
     assert (report.passed, report.failed, report.unsupported, report.decomposed) == (1, 0, 1, 2)
@@ -145,7 +145,7 @@ def test_declined_and_decomposed_cases_are_counted_apart():
 
 def test_a_decomposed_case_is_still_checked():
     backend = Interpreted({"exp": lambda call, x: call(x) * 1.001}, primitives_only)
-    assert conformance.run(backend, match="^op/swiglu/limit1$").failed == 1
+    assert conformance.run(backend, match="^op/glu/limit1$").failed == 1
 
 
 @pytest.mark.parametrize("error", [RuntimeError, SystemExit, plugin.DeviceLostError])

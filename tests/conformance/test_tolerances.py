@@ -98,7 +98,7 @@ class Flushing(Executable):
 LIBERAL = Interpreted(
     {
         **dict.fromkeys(("div", "sqrt", "log"), off_by(3)),
-        **dict.fromkeys(("rms_norm", "swiglu"), off_by(8)),
+        **dict.fromkeys(("rms_norm", "glu"), off_by(8)),
         **dict.fromkeys(("sin", "cos"), in_turns),
         "matmul": matmul,
         "attention": attention,

@@ -16,7 +16,7 @@ from ferrule.conformance.target import Target
 
 def in_two(names):
     """A driver spends its time compiling, so each of two processes takes whole kernels."""
-    products = [name for name in names if re.search("matmul|norm_swiglu|products", name)]
+    products = [name for name in names if re.search("matmul|norm_glu|products", name)]
     return products, [name for name in names if name not in products]
 
 

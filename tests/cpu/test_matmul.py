@@ -116,12 +116,12 @@ def test_fusions_equal_their_parts_in_any_grouping_on_any_threads(compile, rng, 
     gain = ir.constant(normal(rng, 512))
     whole = [
         *fused.norm_matmul.apply((x, gain, *weights), {"eps": 1e-5}),
-        fused.norm_swiglu(x, gain, *weights[:2], eps=1e-5),
+        fused.norm_glu(x, gain, *weights[:2], eps=1e-5),
         fused.matmul_add(x, r, weights[0]),
     ]
     normed = ir.rms_norm(x, gain, eps=1e-5)
     parts = [ir.matmul(normed, w) for w in weights]
-    parts += [ir.swiglu(*parts[:2]), r + (product := ir.matmul(x, weights[0]))]
+    parts += [ir.glu(*parts[:2]), r + (product := ir.matmul(x, weights[0]))]
     # A value that is also an output cannot be fused away.
     unfused = ir.Graph({"y": ir.concat(*parts), "normed": normed, "product": product})
     xs, rs = normal(rng, 35, 512), normal(rng, 35, 37)

@@ -90,7 +90,7 @@ def test_each_side_fuses_and_decomposes_for_itself(monkeypatch, path, expected):
         assert (len(host.called("compile")), len(device.called("compile"))) == (2, 2)
         np.testing.assert_allclose(model.logits(IDS), expected[0], atol=5e-3)
     ops = [node.op.name for node in host.called("compile")[0][0].graph.nodes]
-    assert [ops.count(op) for op in ("norm_matmul", "norm_swiglu", "attention")] == [3, 3, 3]
+    assert [ops.count(op) for op in ("norm_matmul", "norm_glu", "attention")] == [3, 3, 3]
     assert runtime.Remark("attention", "a composite", 1) in model.placement.decomposed
 
 

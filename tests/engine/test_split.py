@@ -86,7 +86,7 @@ def test_n_cpu_ffn_keeps_whole_feed_forwards_on_the_host(path, expected, sides, 
     assert names_on(sides["main"]) == names
     assert not names & (names_on(sides["a"]) | names_on(sides["b"]))
     programs = [program.graph for (program,) in sides["main"].called("compile")]
-    assert [node.op.name for node in programs[0].nodes] == ["norm_swiglu", "matmul_add"]
+    assert [node.op.name for node in programs[0].nodes] == ["norm_glu", "matmul_add"]
     assert all(len(graph.inputs) == len(graph.outputs) == 1 for graph in programs)
 
 

@@ -41,7 +41,7 @@ def test_some_parts_of_a_rehearsal(tmp_path):
         *("devices", "cuda:0 conformance", *(f"{backend}:0 bandwidth" for backend in BACKENDS)),
         *("write tiny Q4_K_M", "cuda:0 tiny Q4_K_M"),
     ]
-    assert "| matvec (norm_swiglu) | q4_k 512x256, q4_k 512x256 | 2 | ? |" in page
+    assert "| matvec (norm_glu) | q4_k 512x256, q4_k 512x256 | 2 | ? |" in page
 
 
 @pytest.mark.parametrize(

@@ -242,7 +242,7 @@ def norms_and_gates(make):
         gain, g = make.constant(width)
         yield ir.rms_norm(x, gain, eps=0.01), _normed(a, g)
         yield ir.rms_norm(x * 0, gain, eps=0.01), 0 * a
-        yield from ((ir.swiglu(x, y), _gated(a, b)), (ir.swiglu(x * 200, y), _gated(a * 200, b)))
+        yield from ((ir.glu(x, y), _gated(a, b)), (ir.glu(x * 200, y), _gated(a * 200, b)))
 
 
 @case
@@ -252,7 +252,7 @@ def fused_products(make):
     first, second = _normed(a, g) @ b.T, _normed(a, g) @ c.T
     outputs = fused.norm_matmul.apply((x, gain, v, w), {"eps": 0.01})
     yield from zip(outputs, (first, second), strict=True)
-    yield fused.norm_swiglu(x, gain, v, w, eps=0.01), _gated(first, second)
+    yield fused.norm_glu(x, gain, v, w, eps=0.01), _gated(first, second)
     yield fused.matmul_add(y, r, w), residual + d @ c.T
 
 

@@ -72,7 +72,7 @@ ERRORS = {
     "must be one i32": lambda: ir.loop(lambda _, x: [x + 1], N, X, limit=1),
     "types of the values": lambda: ir.loop(lambda i, _: [i + 1], ONE, X, limit=1),
     "only its parameters": lambda: ir.loop(lambda _, x: [x + X], ONE, X, limit=1),
-    "only primitives": lambda: ir.loop(lambda _, x: [ir.swiglu(x, x)], ONE, X, limit=1),
+    "only primitives": lambda: ir.loop(lambda _, x: [ir.glu(x, x)], ONE, X, limit=1),
     "must compute each": lambda: ir.loop(lambda _, x: [x.reshape(T, 8)], ONE, X, limit=1),
     "positive integer": lambda: ir.input("a", (0, 2)),
     "more than 6 axes": lambda: ir.input("a", [1] * 7),

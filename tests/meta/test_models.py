@@ -150,7 +150,7 @@ def test_each_member_fuses_and_decomposes_for_itself(monkeypatch, path):
         assert_close(model.logits(IDS), expected)
     assert runtime.Remark("attention", "a composite", 2) in model.placement.decomposed
     ops = {node.op.name for (program,) in fast.called("compile") for node in program.graph.nodes}
-    assert ops >= {"norm_matmul", "norm_swiglu", "matmul_add", "rope_write", "attention"}
+    assert ops >= {"norm_matmul", "norm_glu", "matmul_add", "rope_write", "attention"}
 
 
 def test_what_a_member_cannot_do_at_all_falls_back(monkeypatch, path):

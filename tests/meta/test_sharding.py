@@ -63,7 +63,7 @@ def random_graph(rng):
     makers = [
         *[lambda x: ir.matmul(x, matrix(rng, int(rng.choice([12, 24])), x.width))] * 4,
         *[lambda x: x + pick(x.width)] * 2,
-        lambda x: ir.swiglu(x, pick(x.width)),
+        lambda x: ir.glu(x, pick(x.width)),
         lambda x: x + matrix(rng, x.width),
         lambda x: ir.sin(x) * ir.reduce_sum(pick()),
         lambda x: x - ir.reduce_max(x),
@@ -91,7 +91,7 @@ def test_fused_weights_are_cut_by_segment(bias):
     rng, x = np.random.default_rng(0), ir.input("x", [TOKENS, 8])
     both = ir.matmul(x, matrix(rng, 24, 8, name="gate_up"))
     both = {"none": both, "after": both + matrix(rng, 24), "before": matrix(rng, 24) + both}[bias]
-    hidden = ir.swiglu(ir.narrow(both, start=0, stop=12), ir.narrow(both, start=12, stop=24))
+    hidden = ir.glu(ir.narrow(both, start=0, stop=12), ir.narrow(both, start=12, stop=24))
     graph = ir.Graph({"y": ir.sin(x + ir.matmul(hidden, matrix(rng, 8, 12)))})
     assert exchanged(graph) == [(8,)]
     assert_as_reference(graph, 2, 1, 1)

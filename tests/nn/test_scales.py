@@ -130,8 +130,8 @@ def test_a_scale_parts_a_product_from_what_follows_it_but_not_from_its_norm(tmp_
 
     plain = ops(step(tmp_path / "plain.gguf", without("scale", "bias")))
     scaled = ops(step(tmp_path / "scaled.gguf", without("bias")))
-    assert (plain["norm_swiglu"], plain["matmul_add"]) == (LAYERS, 2 * LAYERS)
-    assert (scaled["norm_swiglu"], scaled["matmul_add"]) == (0, 0)
+    assert (plain["norm_glu"], plain["matmul_add"]) == (LAYERS, 2 * LAYERS)
+    assert (scaled["norm_glu"], scaled["matmul_add"]) == (0, 0)
     assert scaled["norm_matmul"] == plain["norm_matmul"] + LAYERS
 
 

@@ -60,7 +60,7 @@ def test_the_other_forms_of_the_kernels(tmp_path):
 
 @pytest.mark.slow
 def test_sub_groups_as_wide_as_a_gpus(tmp_path):
-    products = matching("op/(matmul/(f16|q4_k)-9x2083|norm_swiglu/q8_0-limit16)")
+    products = matching("op/(matmul/(f16|q4_k)-9x2083|norm_glu/q8_0-limit16)")
     passing(
         [("intel-wide", products), ("intel-wide", matching("op/attention/group1-f16"))], tmp_path
     )

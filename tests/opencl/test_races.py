@@ -17,14 +17,14 @@ AS_WRITTEN = "-cl-opt-disable -Dalways_inline=unused"
 """Oclgrind 21.10 cannot run all that its own optimizer and inliner produce."""
 
 LONG_TAIL = (
-    r"op/((exp|add/f32|where/f32|transpose/f32|concat/f32|reduce_sum/f32|rms_norm|swiglu).limit16$"
+    r"op/((exp|add/f32|where/f32|transpose/f32|concat/f32|reduce_sum/f32|rms_norm|glu).limit16$"
     r"|top_k/width288-limit1-|gather/q4_k-table|cast/q6_k|matmul/computed/limit1$|scan/limit1$"
     r"|rope/21x5x3-adjacent|rope_write/(f16-21x5x3|q8_0-2x1x0)|cache_write/f16-3x1x1)"
 )
 PRODUCTS = (
     r"op/(matmul/(f32-31x127|bf16-1x1|q8_0-31x127|q6_k-31x127|iq4_nl-129x65|pool/q8_0)"
     r"|matmul/(iq1_m|iq3_s)-17x769"
-    r"|norm_matmul/mixed/q4_k.*limit1$|norm_swiglu/(q4_1-limit1-|bf16-limit300)"
+    r"|norm_matmul/mixed/q4_k.*limit1$|norm_glu/(q4_1-limit1-|bf16-limit300)"
     r"|matmul_add/(f16-limit16|q5_k-limit1-))"
 )
 ATTENTION = (

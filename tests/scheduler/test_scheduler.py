@@ -23,7 +23,7 @@ def test_a_layer_runs_on_primitives_alone():
     with CompiledGraph(layer(), schedule(backend, strict=True)) as compiled:
         assert_means(compiled, layer(), layer_steps())
     assert not any(op.decompose for op in compiled_ops(backend))
-    counts = {"rms_norm": 2, "rope": 2, "cache_write": 2, "attention": 1, "swiglu": 1}
+    counts = {"rms_norm": 2, "rope": 2, "cache_write": 2, "attention": 1, "glu": 1}
     assert set(compiled.placement.decomposed) == {
         Remark(op, "a composite", count) for op, count in counts.items()
     }
@@ -44,7 +44,7 @@ def test_a_declined_format_is_decoded_once_for_all_plans():
 
 
 def test_declined_primitives_fall_back_to_the_host():
-    backend = without("sin", "swiglu", "norm_swiglu", "exp")
+    backend = without("sin", "glu", "norm_glu", "exp")
     with CompiledGraph(layer(), schedule(backend, CpuBackend())) as compiled:
         assert_means(compiled, layer(), layer_steps())
     assert not compiled_ops(backend) & {ir.sin, ir.exp}

@@ -36,7 +36,7 @@ def quick_setup(name):
     """Lavapipe spends its time compiling, so cases that need the same pipelines stay together."""
     found = re.search(r"(?<![a-z])(b?f\d\d|[it]?q\d_\w+?|..fp4)(?![a-z])", name)
     key = zlib.crc32((found[0] if found else name.split("/")[1]).encode())
-    on_cores = "limit300" in name and re.search("matmul|norm_swiglu|attention", name)
+    on_cores = "limit300" in name and re.search("matmul|norm_glu|attention", name)
     if on_cores and (key % 3 == 0 or re.search("attention/page|far_scales", name)):
         return "cores-8"
     return "baseline" if key % 3 == 1 else "subgroups-4"
@@ -65,7 +65,7 @@ def test_the_support_table_is_current(shared_out):
 def test_every_case_passes_on_each_setup(setup, tmp_path):
     """The one that compiles fastest takes the whole matrix."""
     names = [case.name for case in select(full=setup == "subgroups-4")]
-    middle = next(i for i, name in enumerate(names) if name.startswith("op/norm_swiglu"))
+    middle = next(i for i, name in enumerate(names) if name.startswith("op/norm_glu"))
     jobs = [(setup, names[:middle]), (setup, names[middle:])]
     assert len(passing(jobs, tmp_path)) == len(names)
 
@@ -74,7 +74,7 @@ def test_every_case_passes_on_each_setup(setup, tmp_path):
 @pytest.mark.conda
 def test_the_cooperative_shaders_at_the_shapes_of_real_gpus(tmp_path):
     pattern = (
-        r"op/(matmul(_add)?/(f16|q6_k|far_scales)|norm_swiglu/q4_k"
+        r"op/(matmul(_add)?/(f16|q6_k|far_scales)|norm_glu/q4_k"
         r"|attention/(page|window|group|.*64x64))"
     )
     names = [name for name in NAMES if re.match(f"{pattern}.*limit300", name)]

@@ -11,13 +11,13 @@ from ferrule_cpu import _native
 
 _PLAIN = (
     *("exp", "log", "sqrt", "sin", "cos", "add", "sub", "mul", "div", "maximum", "less", "where"),
-    *("matmul", "matmul_add", "swiglu", "scatter", "cache_write"),
+    *("matmul", "matmul_add", "glu", "scatter", "cache_write"),
 )
 
 KERNELS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(_PLAIN, ()),
     **dict.fromkeys(("reduce_sum", "reduce_max", "concat", "gather"), ("axis",)),
-    **dict.fromkeys(("rms_norm", "norm_matmul", "norm_swiglu"), ("eps",)),
+    **dict.fromkeys(("rms_norm", "norm_matmul", "norm_glu"), ("eps",)),
     **dict.fromkeys(("rope", "rope_write"), ("adjacent", "offset")),
     "attention": ("scale", "window"),
     "cast": ("dtype",),

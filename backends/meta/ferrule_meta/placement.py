@@ -108,7 +108,8 @@ class _Placer:
             cut = Cut()
             _constrain(cut, node.inputs[0], 0)
             self.placed.nodes[node], result = Lookup(cut), Whole.PARTIAL
-        self.placed.tensors.update(dict.fromkeys(node.outputs, result))
+        for output in node.outputs:
+            self.placed.tensors[output] = (output.pool and self._of(output)) or result
 
     def _way(self, node: Node) -> Way | None:
         """One that takes every split input as it is, or else one that cuts a matrix's rows."""
@@ -147,7 +148,7 @@ class _Placer:
                     self.placed.tensors[self._stored(tensor)] = Split(axis, cut)
                 _constrain(cut, tensor, axis)
         if way.output is not None:
-            _constrain(cut, node.outputs[0], way.output)
+            _constrain(cut, node.outputs[-1], way.output)
         return cut
 
     def _addends(self, node: Node) -> tuple[Tensor, ...]:
@@ -167,7 +168,7 @@ def _whole(node: Node) -> list[None]:
 
 def _is_fixed(node: Node, way: Way) -> bool:
     """Whether it leaves run-time lengths whole."""
-    cut = zip((*node.inputs, node.outputs[0]), (*way.inputs, way.output), strict=True)
+    cut = zip((*node.inputs, node.outputs[-1]), (*way.inputs, way.output), strict=True)
     return not any(axis is not None and isinstance(x.shape[axis], Dim) for x, axis in cut)
 
 

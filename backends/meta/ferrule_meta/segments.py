@@ -18,7 +18,7 @@ def separated(graph: Graph) -> Graph:
 
 
 def _is_fusion(node: Node) -> bool:
-    return node.op.decompose is not None and not list(node.op.ways(*node.inputs, **node.attrs))
+    return node.op.evaluate is None
 
 
 def _unfused(node: Node, renamed: Callable[[Tensor], Tensor]) -> dict[Tensor, Tensor] | None:
@@ -51,17 +51,17 @@ class _Segments:
         self, x: Tensor, start: int, stop: int, renamed: Callable[[Tensor], Tensor]
     ) -> Tensor | None:
         node = x.origin
-        if not isinstance(node, Node) or node.op not in (ir.matmul, ir.add):
+        if not isinstance(node, Node) or node.op not in (ir.matmul, ir.expert_matmul, ir.add):
             return None
-        first, second = node.inputs
+        first, *ids, second = node.inputs
         if node.op is ir.add and isinstance(first.origin, Weight):
             first, second = second, first
         weight = second.origin
         if not isinstance(weight, Weight) or first.pool:
             return None
-        if node.op is ir.matmul:
+        if node.op is not ir.add:
             rows = weight.part(len(weight.shape) - 2, start, stop)
-            return ir.matmul(renamed(first), ir.constant(rows))
+            return node.op.apply([*map(renamed, (first, *ids)), ir.constant(rows)], {})[0]
         if weight.shape != first.shape[-1:] or len(self._graph.readers[first]) > 1:
             return None
         product = self._segment(first, start, stop, renamed)

@@ -79,7 +79,9 @@ class _Sharder:
     def _visit(self, node: Node) -> None:
         match self._placed.nodes.get(node):
             case Shared() as shared:
-                self._parts[node.outputs[0]] = self._share(node, shared)
+                shares = self._share(node, shared)
+                for at, output in enumerate(node.outputs):
+                    self._parts[output] = [share[at] if share else None for share in shares]
             case Lookup(cut):
                 self._parts[node.outputs[0]] = self._look_up(node, cut)
             case Accumulated(partial):
@@ -90,17 +92,18 @@ class _Sharder:
                 for at, output in enumerate(node.outputs):
                     self._parts[output] = [copy[at] for copy in copies]
 
-    def _share(self, node: Node, shared: Shared) -> Parts:
+    def _share(self, node: Node, shared: Shared) -> list[tuple[Tensor, ...]]:
+        """Each member's outputs, if it has a part."""
         columns = [
             self._whole(tensor) if axis is None else self._slice(tensor, axis, shared.cut)
             for tensor, axis in zip(node.inputs, shared.way.inputs, strict=True)
         ]
-        parts: Parts = []
+        shares = []
         for member, shape in enumerate(self._shapes(node.outputs[0])):
             inputs = [column[member] for column in columns]
             attrs = {"shape": shape} if node.op is ir.reshape else node.attrs
-            parts.append(node.op.apply(inputs, attrs)[0] if all(inputs) else None)
-        return parts
+            shares.append(node.op.apply(inputs, attrs) if all(inputs) else ())
+        return shares
 
     def _look_up(self, node: Node, cut: Cut) -> Parts:
         table, indices = node.inputs

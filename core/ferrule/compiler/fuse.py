@@ -4,7 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 
-from ferrule.ir import Graph, Node, Tensor, Weight, add, cache_write, matmul, rms_norm, rope, swiglu
+from ferrule.ir import (
+    Graph,
+    Node,
+    Tensor,
+    Weight,
+    add,
+    cache_write,
+    expert_matmul,
+    glu,
+    matmul,
+    rms_norm,
+    rope,
+)
 from ferrule.ir.graph import Renamed
 from ferrule.ir.op import Op
 from ferrule.ir.ops import fused
@@ -37,15 +49,27 @@ def _norm_matmul(graph: Graph, node: Node, renamed: Renamed) -> Replacements | N
     return dict(zip((product.outputs[0] for product in products), outputs, strict=True))
 
 
-def _norm_swiglu(graph: Graph, node: Node, renamed: Renamed) -> Replacements | None:
-    if node.op is not swiglu:
+def _norm_glu(graph: Graph, node: Node, renamed: Renamed) -> Replacements | None:
+    if node.op is not glu:
         return None
     gate, up = (_private(graph, tensor, fused.norm_matmul) for tensor in node.inputs)
     if gate is None or gate is not up or len(gate.outputs) != 2 or _reads_state(gate):
         return None
     weights = [gate.inputs[2 + gate.outputs.index(tensor)] for tensor in node.inputs]
     inputs = [*map(renamed, gate.inputs[:2]), *weights]
-    return {node.outputs[0]: fused.norm_swiglu.apply(inputs, gate.attrs)[0]}
+    return {node.outputs[0]: fused.norm_glu.apply(inputs, {**gate.attrs, **node.attrs})[0]}
+
+
+def _expert_glu(graph: Graph, node: Node, renamed: Renamed) -> Replacements | None:
+    if node.op is not glu:
+        return None
+    gate, up = (_private(graph, tensor, expert_matmul) for tensor in node.inputs)
+    if gate is None or up is None or gate.inputs[:2] != up.inputs[:2]:
+        return None
+    if _reads_state(gate) or _reads_state(up):
+        return None
+    inputs = [renamed(tensor) for tensor in (*gate.inputs, up.inputs[2])]
+    return {node.outputs[0]: fused.expert_glu.apply(inputs, node.attrs)[0]}
 
 
 def _matmul_add(graph: Graph, node: Node, renamed: Renamed) -> Replacements | None:
@@ -75,7 +99,8 @@ def _reads_state(node: Node) -> bool:
 
 FUSIONS = {
     "norm_matmul": _norm_matmul,
-    "norm_swiglu": _norm_swiglu,
+    "norm_glu": _norm_glu,
+    "expert_glu": _expert_glu,
     "matmul_add": _matmul_add,
     "rope_write": _rope_write,
 }

@@ -30,7 +30,7 @@ class MemoryPlan(NamedTuple):
 
 def plan_memory(graph: Graph) -> MemoryPlan:
     """Inputs live from the start and outputs to the end. A node's outputs never overlap its
-    inputs, except that a reshape and an update share their first input's slot."""
+    inputs, except that a reshape and an updated state share their first input's slot."""
     return _Planner().plan(graph, start=0, kept=())
 
 
@@ -90,11 +90,11 @@ class _Planner:
         self._reads[self.slots[tensor].offset] += 1
 
     def _visit(self, graph: Graph, node: Node) -> None:
-        shared = node.op.updates or (node.op is reshape and node.inputs[0] in self.slots)
+        reshapes = node.op is reshape and node.inputs[0] in self.slots
         for output in node.outputs:
             # One more read keeps it until this node is done, even if nothing needs it.
             reads = len(graph.readers[output]) + 1
-            if shared:
+            if reshapes or output.pool:
                 self.share(output, node.inputs[0], reads)
             else:
                 self.allocate(output, reads)

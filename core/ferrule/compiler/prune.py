@@ -21,12 +21,12 @@ def prune_rows(graph: Graph) -> Graph:
         """The inputs that have the picked axis, if `node` treats all of them row by row."""
         at = [i for i, tensor in enumerate(node.inputs) if tensor.type.dim == source.type.dim]
         rowwise = range(len(node.inputs))[slice(1) if node.op is reshape else node.op.rowwise]
-        separate = len(node.outputs) == 1 and len(node.outputs[0].shape) > 1
+        separate = all(len(output.shape) > 1 for output in node.outputs)
         return at if separate and set(at) <= set(rowwise) else []
 
     narrowed = {pick}
     for node in reversed(graph.nodes):
-        if per_row(node) and narrowed.issuperset(graph.readers[node.outputs[0]]):
+        if per_row(node) and all(narrowed.issuperset(graph.readers[y]) for y in node.outputs):
             narrowed.add(node)
 
     def rule(node: Node, renamed: Renamed) -> dict[Tensor, Tensor] | None:
@@ -42,7 +42,7 @@ def prune_rows(graph: Graph) -> Graph:
         attrs = node.attrs
         if node.op is reshape:
             attrs = {"shape": (rows.shape[0], *attrs["shape"][1:])}
-        return {node.outputs[0]: node.op.apply(inputs, attrs)[0]}
+        return dict(zip(node.outputs, node.op.apply(inputs, attrs), strict=True))
 
     return graph.rewrite(rule)
 

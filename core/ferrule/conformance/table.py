@@ -56,7 +56,7 @@ def page(reports: Mapping[str, Report]) -> str:
         )
         return [f"`{title}`", *map(_cell, chosen)]
 
-    weighted = "op/(matmul|norm_matmul|norm_swiglu|matmul_add|gather|cast)/(.*[/x])?"
+    weighted = "op/(matmul|norm_matmul|norm_glu|matmul_add|gather|cast)/(.*[/x])?"
     return _PAGE.format(
         backends=" ".join(reports),
         ops=_table(["Op", *reports], (row(name, f"op/{name}/") for name in sorted(OPS))),

@@ -96,13 +96,13 @@ def _normed_product(use: Use, index: int) -> tuple[Array, Array]:
 
 
 def _gate(gate: Array, up: Array) -> Array:
-    result = np.abs(_meaning("swiglu", gate, up))
+    result = np.abs(_meaning("glu", gate, up))
     return np.asarray((10 + 2 * np.abs(gate)) * ULP * result + 4 * TINY * np.abs(gate * up))
 
 
-def _norm_swiglu(use: Use) -> Array:
+def _norm_glu(use: Use) -> Array:
     (gate, gate_error), (up, up_error) = _normed_product(use, 0), _normed_product(use, 1)
-    silu = np.abs(_meaning("swiglu", gate, np.ones(())))
+    silu = np.abs(_meaning("glu", gate, np.ones(())))
     steepest = 1.1
     inherited = steepest * gate_error * (np.abs(up) + up_error) + silu * up_error
     return np.asarray(inherited + _gate(gate, up))
@@ -250,7 +250,7 @@ TOLERANCES = (
         lambda use: _norm(use.result.shape[-1]) * np.abs(use.result),
     ),
     Tolerance(
-        ("swiglu",),
+        ("glu",),
         "10 + 2 abs(gate) ULP",
         "An `exp` and a division",
         lambda use: _gate(*use.arguments),
@@ -279,9 +279,7 @@ TOLERANCES = (
         "It means its parts",
         lambda use: _normed_product(use, use.index)[1],
     ),
-    Tolerance(
-        ("norm_swiglu",), "`norm_matmul`'s, through `swiglu`", "It means its parts", _norm_swiglu
-    ),
+    Tolerance(("norm_glu",), "`norm_matmul`'s, through `glu`", "It means its parts", _norm_glu),
     Tolerance(("matmul_add",), "`matmul`'s, with one more term", "It means its parts", _matmul_add),
     Tolerance(
         ("scan",),

@@ -53,10 +53,13 @@ from ferrule.ir.ops.arithmetic import (
     top_k,
     where,
 )
-from ferrule.ir.ops.layers import rms_norm, rope, swiglu
+from ferrule.ir.ops.experts import expert_matmul, expert_sum, route
+from ferrule.ir.ops.gates import glu
+from ferrule.ir.ops.layers import hadamard, rms_norm, rope
 from ferrule.ir.ops.loops import loop
 from ferrule.ir.ops.movement import concat, gather, narrow, reshape, scatter, transpose
-from ferrule.ir.ops.paged import attention, cache_write
+from ferrule.ir.ops.paged import attention, cache_write, sink_attention
+from ferrule.ir.ops.recurrent import causal_conv, delta_net
 from ferrule.ir.tensor import Dim, Node, Tensor, TensorType, constant, input, state
 from ferrule.ir.ways import Way
 from ferrule.ir.weight import Weight
@@ -103,13 +106,19 @@ __all__ = [
     "attention",
     "cache_write",
     "cast",
+    "causal_conv",
     "concat",
     "constant",
     "cos",
+    "delta_net",
     "div",
     "evaluate",
     "exp",
+    "expert_matmul",
+    "expert_sum",
     "gather",
+    "glu",
+    "hadamard",
     "input",
     "less",
     "log",
@@ -123,12 +132,13 @@ __all__ = [
     "reshape",
     "rms_norm",
     "rope",
+    "route",
     "scatter",
     "sin",
+    "sink_attention",
     "sqrt",
     "state",
     "sub",
-    "swiglu",
     "top_k",
     "transpose",
     "where",

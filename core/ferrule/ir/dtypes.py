@@ -122,7 +122,7 @@ WEIGHT_TYPES = (
     *(F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS),
     *(IQ3_S, IQ3_XXS, IQ2_S, IQ2_XS, IQ2_XXS, IQ1_S, IQ1_M, TQ1_0, TQ2_0, MXFP4, NVFP4),
 )
-WRITABLE = (F32, F16, Q8_0)
+WRITABLE = (F32, F16, Q8_0, Q4_0)
 """The types that an op can store values in, and so the types that a cache can have."""
 
 BY_NAME = {dtype.name: dtype for dtype in (I32, *WEIGHT_TYPES)}

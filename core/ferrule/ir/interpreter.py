@@ -38,7 +38,7 @@ def run_nodes(graph: Graph, values: dict[Tensor, Array]) -> tuple[Array, ...]:
         with np.errstate(all="ignore"):
             results = _run_node(node, [values[tensor] for tensor in node.inputs])
             for output, result in zip(node.outputs, results, strict=True):
-                if node.op.updates:  # A pool holds only what its type can store.
+                if output.pool:  # A pool holds only what its type can store.
                     result = output.dtype.decode(output.dtype.encode(result), result.shape)
                 values[output] = _as_type(result, output)
     return tuple(values[tensor] for tensor in graph.outputs.values())

@@ -34,7 +34,8 @@ class Op(Generic[P]):
         self.rule = rule
         self.__doc__ = rule.__doc__
         self.updates = updates
-        """Whether it consumes its first input, a state, and gives the next version, in place."""
+        """Whether it consumes its first input, a state, and gives the next version, in place, as
+        its first output."""
         self.matrices = matrices
         """The inputs that it multiplies by, which a backend may want to repack."""
         self.rowwise = rowwise

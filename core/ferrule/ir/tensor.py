@@ -129,6 +129,8 @@ class Tensor:
     def pool(self) -> State | None:
         """The state that this is a version of, if any."""
         origin = self.origin
+        if isinstance(origin, Node) and origin.op.updates and origin.outputs[0] is not self:
+            return None
         while isinstance(origin, Node) and origin.op.updates:
             origin = origin.inputs[0].origin
         return origin if isinstance(origin, State) else None

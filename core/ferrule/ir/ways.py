@@ -14,7 +14,8 @@ class Way(NamedTuple):
     inputs: tuple[int | None, ...]
     """The axis of each input, or None if every part needs all of it."""
     output: int | None
-    """The axis along which the parts' results join, or None if they are summed."""
+    """The axis along which the parts' results join, or None if they are summed. It is that of
+    the last output: an updated state stays cut as it was."""
 
 
 def elementwise(*inputs: Tensor, **attrs: object) -> Iterator[Way]:

@@ -64,9 +64,9 @@ def _where(kit: Lowering, node: Node) -> None:
     kit.each("choose", _count(y), condition=condition, a=a, b=b, y=y, **_broadcast(kit, node))
 
 
-def _swiglu(kit: Lowering, node: Node) -> None:
+def _glu(kit: Lowering, node: Node) -> None:
     (gate, up), (y,) = node.inputs, node.outputs
-    kit.each("swiglu", _count(y), gate=gate, up=up, y=y)
+    kit.each("glu", _count(y), gate=gate, up=up, y=y)
 
 
 def _team(kit: Lowering, length: int) -> int:
@@ -207,7 +207,7 @@ LONG_TAIL = {
     "rms_norm": Rule(_rms_norm, ("eps",)),
     "rope": Rule(_rope, ("adjacent", "offset")),
     "rope_write": Rule(_store, ("adjacent", "offset")),
-    "swiglu": Rule(_swiglu),
+    "glu": Rule(_glu),
     "top_k": Rule(lower_top_k, ("k",)),
     "transpose": Rule(_transpose, ("axes",)),
     "where": Rule(_where),

@@ -130,7 +130,7 @@ def rules_for_products(lower: Callable[[Lowering, Product], None]) -> dict[str, 
 
     return {
         **dict.fromkeys(("matmul", "matmul_add"), Rule(rule, declines=_declines)),
-        **dict.fromkeys(("norm_matmul", "norm_swiglu"), Rule(rule, ("eps",), _declines)),
+        **dict.fromkeys(("norm_matmul", "norm_glu"), Rule(rule, ("eps",), _declines)),
     }
 
 
@@ -147,5 +147,5 @@ def _read(node: Node) -> Product:
         return replace(product, residual=second)
     if node.op.name == "matmul":
         return product
-    gate = weights[0] if node.op.name == "norm_swiglu" else None
+    gate = weights[0] if node.op.name == "norm_glu" else None
     return replace(product, gain=second, eps=node.attrs["eps"], gate=gate)

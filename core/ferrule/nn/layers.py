@@ -29,7 +29,7 @@ def rms_norm(x: Tensor, w: Weights, eps: float) -> Tensor:
 
 def swiglu(x: Tensor, gate: Weights, up: Weights, down: Weights) -> Tensor:
     gates = linear(x, gate)
-    return linear(ir.swiglu(gates, linear(x, up, gates.width)), down, x.width)
+    return linear(ir.glu(gates, linear(x, up, gates.width)), down, x.width)
 
 
 def geglu(x: Tensor, gate: Weights, up: Weights, down: Weights) -> Tensor:
@@ -41,7 +41,7 @@ def gelu_times(gates: Tensor, values: Tensor) -> Tensor:
     """The tanh form of GELU is g * sigmoid(g * slope), or silu(g * slope) / slope."""
     unit = math.sqrt(8 / math.pi)
     slope = gates * gates * (0.044715 * unit) + unit
-    return ir.swiglu(gates * slope, values / slope)
+    return ir.glu(gates * slope, values / slope)
 
 
 def softcap(x: Tensor, cap: float) -> Tensor:

@@ -64,14 +64,16 @@ def cut_into_stages(
 
 
 def weight_forms(graphs: Iterable[Graph]) -> dict[Tensor, tuple[Weight, bool]]:
-    """Each constant's weight, with whether these graphs use it purely as a matrix."""
+    """Each constant's weight, with whether these graphs use it purely as a matrix, or as a
+    stack of them."""
     roles: dict[Tensor, set[str]] = {}
     for graph in graphs:
         for node in graph.nodes:
             for tensor, role in constants_read(node):
                 roles.setdefault(tensor, set()).add(role)
+    tied = {"matrix", "table"}
     return {
-        tensor: (tensor.origin, len(tensor.shape) == 2 and used - {"table"} == {"matrix"})
+        tensor: (tensor.origin, used == {"matrix"} or (used == tied and len(tensor.shape) == 2))
         for tensor, used in roles.items()
         if isinstance(tensor.origin, Weight)
     }

@@ -58,12 +58,12 @@ KERNEL(rms_norm) {
   });
 }
 
-KERNEL(swiglu) {
+KERNEL(glu) {
   const float *gate = call.in[0].floats(), *up = call.in[1].floats();
   int64_t size = call.out[0].size();
   parallel_rows(call.workers, divide_up(size, kLanes), kLanes, [&](int64_t vector, int) {
     int64_t at = vector * kLanes, count = size - at;
-    Floats values = swiglu(load_some(gate + at, count), load_some(up + at, count));
+    Floats values = glu(load_some(gate + at, count), load_some(up + at, count));
     store_some(call.out[0].floats() + at, values, count);
   });
 }

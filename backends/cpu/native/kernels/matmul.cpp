@@ -172,13 +172,13 @@ KERNEL(norm_matmul) {
   project(call.workers, call.in[0], call.in.subspan(2), call.out, norm);
 }
 
-KERNEL(norm_swiglu) {
+KERNEL(norm_glu) {
   Product::Norm norm{call.in[1].floats(), float(call.attrs[0])};
   Product product(call.workers, call.in[0], call.in.subspan(2), norm);
   product.each(Product::panels_of(call.in[2]), [&](const Product::Task& task) {
     const float *gate = product.multiply(0, task, 0), *up = product.multiply(1, task, 1);
     finish(task, call.out[0], [&](int64_t i, int64_t, int64_t) {
-      return swiglu(load<Floats>(gate + i), load<Floats>(up + i));
+      return glu(load<Floats>(gate + i), load<Floats>(up + i));
     });
   });
 }

@@ -108,7 +108,7 @@ INLINE Floats exp(Floats x) {
   return x < -87.f ? Floats{} : series * Floats((n + 127) << 23);
 }
 
-INLINE Floats swiglu(Floats gate, Floats up) { return gate / (1.f + exp(-gate)) * up; }
+INLINE Floats glu(Floats gate, Floats up) { return gate / (1.f + exp(-gate)) * up; }
 
 // Calls `function` with each of 0 to Count - 1. Unlike a loop, this is unrolled early enough for
 // the compiler to keep an array of accumulators in registers. The caller must be a TILE.

@@ -75,7 +75,7 @@ def products(dtype: DType, target: Target) -> None:
             {
                 "matmul": ir.matmul(x, w),
                 "norm_matmul": fused.norm_matmul(x, gain, w, eps=1e-5),
-                "norm_swiglu": fused.norm_swiglu(x, gain, w, up, eps=1e-5),
+                "norm_glu": fused.norm_glu(x, gain, w, up, eps=1e-5),
                 "matmul_add": fused.matmul_add(x, ir.narrow(x, start=0, stop=37), w),
             }
         )
@@ -88,7 +88,7 @@ def rows(target: Target) -> None:
 
     def build(x: ir.Tensor) -> Graph:
         normed, total = ir.rms_norm(x, gain, eps=1e-5), ir.reduce_sum(x)
-        return Graph({"rms_norm": normed, "reduce_sum": total, "swiglu": ir.swiglu(x, x)})
+        return Graph({"rms_norm": normed, "reduce_sum": total, "glu": ir.glu(x, x)})
 
     _by_rows(target, 1031, build)
 

@@ -33,17 +33,17 @@ def rms_norm_extremes(rng: Generator) -> Trial:
     return s.trial(ir.rms_norm(x, s.weight(F32, 67), eps=1e-6))
 
 
-def swiglu(rng: Generator, limit: int) -> Trial:
+def glu(rng: Generator, limit: int) -> Trial:
     s = Sketch(rng, limit)
     shapes = (s.tokens, 1), (s.tokens, 2, 67), (4099,), ()
-    return s.trial(*(ir.swiglu(s.floats(*shape, scale=3), s.floats(*shape)) for shape in shapes))
+    return s.trial(*(ir.glu(s.floats(*shape, scale=3), s.floats(*shape)) for shape in shapes))
 
 
-def swiglu_extremes(rng: Generator) -> Trial:
+def glu_extremes(rng: Generator) -> Trial:
     """Far out, `exp` overflows, and must not leave a NaN."""
     s = Sketch(rng)
     gate = np.concatenate([np.linspace(-120, 120, 241), [-1e4, 1e4, -1e30, 1e30]])
-    return s.trial(ir.swiglu(s.given(gate), s.floats(len(gate))))
+    return s.trial(ir.glu(s.given(gate), s.floats(len(gate))))
 
 
 def _turning(s: Sketch, heads: int, width: int, pairs: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -106,8 +106,8 @@ _TURNED = {"turn": _TURNS, "adjacent": (False, True), "limit": LIMITS}
 FAMILIES = [
     Family("op/rms_norm", rms_norm, {"limit": LIMITS}),
     Family("op/rms_norm/extremes", rms_norm_extremes, {}),
-    Family("op/swiglu", swiglu, {"limit": LIMITS}),
-    Family("op/swiglu/extremes", swiglu_extremes, {}),
+    Family("op/glu", glu, {"limit": LIMITS}),
+    Family("op/glu/extremes", glu_extremes, {}),
     Family("op/rope", rope, _TURNED),
     Family("op/cache_write", cache_write, {"dtype": WRITABLE, "pool": _POOLS, "limit": LIMITS}),
     Family("op/cache_write/extremes", cache_write_extremes, {"dtype": WRITABLE}),

@@ -112,11 +112,11 @@ def norm_matmul(rng: Generator, dtype: DType, limit: int, count: int) -> Trial:
     return s.trial(*fused.norm_matmul.apply(inputs, {"eps": _eps(limit)}))
 
 
-def norm_swiglu(rng: Generator, dtype: DType, limit: int, shape: tuple[int, int]) -> Trial:
+def norm_glu(rng: Generator, dtype: DType, limit: int, shape: tuple[int, int]) -> Trial:
     s = Sketch(rng, limit)
     rows, columns = shape[0], whole_blocks(dtype, shape[1])
     gate, up = (_small(s, dtype, rows, columns) for _ in range(2))
-    return s.trial(fused.norm_swiglu(*_normed(s, columns), gate, up, eps=_eps(limit)))
+    return s.trial(fused.norm_glu(*_normed(s, columns), gate, up, eps=_eps(limit)))
 
 
 def matmul_add(rng: Generator, dtype: DType, limit: int, shape: tuple[int, int]) -> Trial:
@@ -137,10 +137,10 @@ def mixed_norm_matmul(rng: Generator, dtypes: tuple[DType, ...], limit: int) -> 
     return s.trial(*fused.norm_matmul.apply((*_normed(s, 256), *weights), {"eps": _eps(limit)}))
 
 
-def mixed_norm_swiglu(rng: Generator, dtypes: tuple[DType, ...], limit: int) -> Trial:
+def mixed_norm_glu(rng: Generator, dtypes: tuple[DType, ...], limit: int) -> Trial:
     s = Sketch(rng, limit)
     gate, up = (_small(s, dtype, 37, 256) for dtype in dtypes)
-    return s.trial(fused.norm_swiglu(*_normed(s, 256), gate, up, eps=_eps(limit)))
+    return s.trial(fused.norm_glu(*_normed(s, 256), gate, up, eps=_eps(limit)))
 
 
 _TYPED = {"dtype": WEIGHT_TYPES, "limit": LIMITS}
@@ -166,7 +166,7 @@ FAMILIES = [
     Family("op/matmul/computed", computed, {"limit": LIMITS}),
     Family("op/norm_matmul", norm_matmul, {**_TYPED, "count": (1, 2, 3)}),
     Family("op/norm_matmul/mixed", mixed_norm_matmul, {"dtypes": _MIXES, "limit": LIMITS}),
-    Family("op/norm_swiglu", norm_swiglu, {**_TYPED, "shape": _FUSED_SHAPES}),
-    Family("op/norm_swiglu/mixed", mixed_norm_swiglu, {"dtypes": _PAIRS, "limit": LIMITS}),
+    Family("op/norm_glu", norm_glu, {**_TYPED, "shape": _FUSED_SHAPES}),
+    Family("op/norm_glu/mixed", mixed_norm_glu, {"dtypes": _PAIRS, "limit": LIMITS}),
     Family("op/matmul_add", matmul_add, {**_TYPED, "shape": _FUSED_SHAPES}),
 ]

@@ -92,6 +92,11 @@ reduce_sum = _reduction("reduce_sum", lambda x, axis: x.sum(axis, keepdims=True)
 reduce_max = _reduction("reduce_max", _largest)
 
 
+def equal(a: Tensor, b: Tensor) -> Tensor:
+    """Of integers. It is no op of its own, so that a backend has one less to write."""
+    return 1 - less(a, b) - less(b, a)
+
+
 @reduce_sum.sharding
 def _(x: Tensor, *, axis: int) -> list[Way]:
     return [*other_axes(x, axis=axis), Way((normal_axis(x, axis),), None)]

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from ferrule.ir.op import op, require, require_floats
 from ferrule.ir.ops.arithmetic import matmul
-from ferrule.ir.ops.layers import rms_norm, rope, swiglu
+from ferrule.ir.ops.experts import expert_matmul
+from ferrule.ir.ops.gates import glu
+from ferrule.ir.ops.layers import rms_norm, rope
 from ferrule.ir.ops.paged import cache_write
 from ferrule.ir.tensor import Tensor, TensorType
 
@@ -28,15 +30,31 @@ def _(x: Tensor, gain: Tensor, *weights: Tensor, eps: float) -> tuple[Tensor, ..
 
 
 @op(matrices=slice(2, None), rowwise=slice(1))
-def norm_swiglu(x: Tensor, gain: Tensor, gate: Tensor, up: Tensor, *, eps: float) -> TensorType:
+def norm_glu(
+    x: Tensor, gain: Tensor, gate: Tensor, up: Tensor, *, eps: float, activation: str = "silu"
+) -> TensorType:
     """The first half of a gated feed-forward layer."""
     require(gate.shape == up.shape, "the gate and up weights differ in shape")
-    return norm_matmul.apply((x, gain, gate, up), {"eps": eps})[0].type
+    return _norm_glu(x, gain, gate, up, eps=eps, activation=activation).type
 
 
-@norm_swiglu.decomposition
-def _(x: Tensor, gain: Tensor, gate: Tensor, up: Tensor, *, eps: float) -> Tensor:
-    return swiglu(*norm_matmul.apply((x, gain, gate, up), {"eps": eps}))
+@norm_glu.decomposition
+def _norm_glu(*inputs: Tensor, eps: float, activation: str) -> Tensor:
+    gate, up = norm_matmul.apply(inputs, {"eps": eps})
+    return glu(gate, up, activation=activation)
+
+
+@op(matrices=slice(2, None), rowwise=slice(2))
+def expert_glu(
+    x: Tensor, ids: Tensor, gate: Tensor, up: Tensor, *, activation: str = "silu"
+) -> TensorType:
+    """The first half of each chosen expert."""
+    return _expert_glu(x, ids, gate, up, activation=activation).type
+
+
+@expert_glu.decomposition
+def _expert_glu(x: Tensor, ids: Tensor, gate: Tensor, up: Tensor, *, activation: str) -> Tensor:
+    return glu(expert_matmul(x, ids, gate), expert_matmul(x, ids, up), activation=activation)
 
 
 @op(matrices=slice(2, None), rowwise=slice(2))

@@ -1,17 +1,21 @@
-"""Composites that work on each token by itself: the norm, the gate and rotary positions."""
+"""Composites that work on each token by itself: the norm and two rotations."""
 
 from __future__ import annotations
 
+import functools
 from numbers import Real
 
 import numpy as np
 
-from ferrule.ir.dtypes import Array
+from ferrule.ir.dtypes import F32, Array
 from ferrule.ir.op import op, require, require_floats
-from ferrule.ir.ops.arithmetic import exp, reduce_sum, sqrt
+from ferrule.ir.ops.arithmetic import matmul, reduce_sum, sqrt
 from ferrule.ir.ops.movement import concat, narrow
-from ferrule.ir.tensor import Tensor, TensorType
-from ferrule.ir.ways import Way, elementwise
+from ferrule.ir.tensor import Dim, Tensor, TensorType, constant
+from ferrule.ir.ways import Way, other_axes
+from ferrule.ir.weight import Weight
+
+HADAMARD_SIZES = tuple(2**power for power in range(1, 10))
 
 
 @op(rowwise=slice(1))
@@ -38,25 +42,46 @@ def _(x: Tensor, gain: Tensor, *, eps: float) -> list[Way]:
     return [Way((axis, None), axis) for axis in range(len(x.shape) - 1)]
 
 
-@op(rowwise=slice(2))
-def swiglu(gate: Tensor, up: Tensor) -> TensorType:
-    """silu(gate) * up."""
-    require_floats(gate, up)
-    require(gate.shape == up.shape, "the shapes differ")
-    return gate.type
+@op(rowwise=slice(1))
+def hadamard(x: Tensor, *, size: int) -> TensorType:
+    """Turns each `size` values of a row by Sylvester's Hadamard matrix, over sqrt(size).
+
+    That keeps dot products, spreads a large value over its neighbours, and undoes itself.
+    """
+    require_floats(x)
+    require(
+        size in HADAMARD_SIZES, f"the size must be a power of two from 2 to {HADAMARD_SIZES[-1]}"
+    )
+    fixed = x.shape and not isinstance(x.shape[-1], Dim)
+    require(fixed and x.width % size == 0, "the size does not divide a row")
+    return x.type
 
 
-@swiglu.reference
-def _(gate: Array, up: Array) -> Array:
-    return np.asarray(gate / (1 + np.exp(-gate.astype(np.float64))) * up)
+def _sylvester(size: int) -> Array:
+    signs = np.ones((1, 1))
+    while len(signs) < size:
+        signs = np.block([[signs, signs], [signs, -signs]])
+    return np.asarray(signs / np.sqrt(size))
 
 
-@swiglu.decomposition
-def _(gate: Tensor, up: Tensor) -> Tensor:
-    return gate / (1 + exp(-gate)) * up
+@hadamard.reference
+def _(x: Array, *, size: int) -> Array:
+    return np.asarray(x.reshape(-1, size) @ _sylvester(size)).reshape(x.shape)
 
 
-swiglu.sharding(elementwise)
+@hadamard.decomposition
+def _(x: Tensor, *, size: int) -> Tensor:
+    runs = x.reshape(*x.shape[:-1], x.width // size, size)
+    return matmul(runs, constant(_sylvester_weight(size))).reshape(*x.shape)
+
+
+@functools.cache
+def _sylvester_weight(size: int) -> Weight:
+    """All layers then share one upload."""
+    return Weight("hadamard", F32, (size, size), F32.encode(_sylvester(size)))
+
+
+hadamard.sharding(other_axes)
 
 
 @op(rowwise=slice(3))

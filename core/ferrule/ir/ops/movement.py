@@ -87,12 +87,15 @@ narrow.sharding(other_axes)
 
 @op()
 def concat(*parts: Tensor, axis: int = -1) -> TensorType:
+    """Parts of i32, or else of any weight types, which are decoded to f32."""
     require(parts, "needs at least one tensor")
     axis = _fixed_axis(parts[0], axis)
     others = {_resized(part, _fixed_axis(part, axis), 1) for part in parts}
     require(len(others) == 1, "the other axes differ")
     length = sum(part.type.bounds[axis] for part in parts)
-    return TensorType(computed_type(*parts), _resized(parts[0], axis, length))
+    integers = {part.dtype is I32 for part in parts}
+    require(len(integers) == 1, "the types differ")
+    return TensorType(I32 if integers.pop() else F32, _resized(parts[0], axis, length))
 
 
 @concat.reference

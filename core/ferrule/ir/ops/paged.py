@@ -33,7 +33,7 @@ MAX_HEAD_DIM = 512
 def _require_pool(pool: Tensor) -> None:
     require(
         pool.dtype in WRITABLE and len(pool.shape) == 4,
-        "a pool must be [pages, kv_heads, page_size, head_dim] in f32, f16 or q8_0",
+        "a pool must be [pages, kv_heads, page_size, head_dim] in f32, f16, q8_0 or q4_0",
     )
     require(pool.width <= MAX_HEAD_DIM, f"a head may be at most {MAX_HEAD_DIM} wide")
 
@@ -106,7 +106,31 @@ def attention(
     return TensorType(F32, (tokens, heads, values.width))
 
 
+@op(rowwise=slice(4))
+def sink_attention(
+    q: Tensor,
+    sequences: Tensor,
+    positions: Tensor,
+    ends: Tensor,
+    page_table: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    sinks: Tensor,
+    *,
+    scale: float,
+    window: int = 0,
+) -> TensorType:
+    """`attention`, where head h also sees a key whose scaled score is sinks[h] and whose value is
+    zeros."""
+    batch = q, sequences, positions, ends, page_table
+    result = attention.rule(*batch, keys, values, scale=scale, window=window)
+    require(sinks.type == TensorType(F32, q.shape[1:2]), "needs one f32 sink for each head")
+    assert isinstance(result, TensorType)
+    return result
+
+
 @attention.reference
+@sink_attention.reference
 def _(
     q: Array,
     sequences: Array,
@@ -115,6 +139,7 @@ def _(
     page_table: Array,
     keys: Array,
     values: Array,
+    sinks: Array | None = None,
     *,
     scale: float,
     window: int,
@@ -128,13 +153,16 @@ def _(
         at = page_table[sequence, seen // page_size], slice(None), seen % page_size
         grouped = q[t].reshape(kv_heads, -1, head_dim).astype(np.float64)
         scores = np.einsum("hgd,khd->hgk", grouped, keys[at]) * scale
-        weights = np.exp(scores - scores.max(-1, keepdims=True))
-        weights /= weights.sum(-1, keepdims=True)
+        sunk = -np.inf if sinks is None else sinks.reshape(kv_heads, -1, 1)
+        peak = np.maximum(scores.max(-1, keepdims=True), sunk)
+        weights = np.exp(scores - peak)
+        weights /= weights.sum(-1, keepdims=True) + np.exp(sunk - peak)
         result[t] = np.einsum("hgk,khd->hgd", weights, values[at]).reshape(result.shape[1:])
     return result
 
 
 @attention.decomposition
+@sink_attention.decomposition
 def _(
     q: Tensor,
     sequences: Tensor,
@@ -143,6 +171,7 @@ def _(
     page_table: Tensor,
     keys: Tensor,
     values: Tensor,
+    sinks: Tensor | None = None,
     *,
     scale: float,
     window: int,
@@ -170,8 +199,8 @@ def _(
     _, total, mixed = loop(
         step,
         (maximum(reduce_max(ends), constant(0)) + (page_size - 1)) / page_size,
-        zeros + float(np.finfo(np.float32).min),
-        zeros,
+        zeros + (sinks.reshape(kv_heads, group, 1) if sinks else float(np.finfo(np.float32).min)),
+        zeros + 1 if sinks else zeros,
         zeros + constant(np.zeros(values.width)),
         q.reshape(tokens, kv_heads, group, head_dim) * scale,
         gather(page_table, sequences),
@@ -187,3 +216,4 @@ def _(
 
 # Cut at the same fractions, query heads stay with their KV head.
 attention.sharding(lambda *inputs, **attrs: [Way((1, None, None, None, None, 1, 1), 1)])
+sink_attention.sharding(lambda *inputs, **attrs: [Way((1, None, None, None, None, 1, 1, 0), 1)])

@@ -53,7 +53,7 @@ KERNEL choose(In condition, In a, In b, Out y, In axes, uint rank, Size count) {
   store(y, at, load(condition, from.y) != 0u ? load(a, from.z) : load(b, from.w));
 }
 
-KERNEL swiglu(In gate, In up, Out y, Size count) {
+KERNEL glu(In gate, In up, Out y, Size count) {
   uint at = item_id();
   if (at < count) store_float(y, at, silu(load_float(gate, at)) * load_float(up, at));
 }
