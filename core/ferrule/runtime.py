@@ -52,7 +52,8 @@ def load(source: str | os.PathLike[str], backend: str = "auto", **options: Any) 
 
 
 def compile(graph: Graph, backend: str = "auto", **options: Any) -> CompiledGraph:
-    """Compiles a graph from `ferrule.ir`. Options: `threads`, `strict`, `deterministic`."""
+    """Compiles a graph from `ferrule.ir`. Options: `threads`, `strict`, `deterministic` and
+    `unfused`."""
     if not isinstance(graph, Graph):
         raise InputError(f"compile takes an ir.Graph, not {type(graph).__name__}.")
     parsed, found = parse(CompileOptions, options), registry.installed()

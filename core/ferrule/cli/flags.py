@@ -30,10 +30,13 @@ HELP = {
     "threads": "CPU threads. By default, one for each core that may be used.",
     "strict": "Fail if an op would fall back to another device.",
     "deterministic": "Give the same bits whatever the batch, chunk size and thread count.",
+    "unfused": "Run these fusions and composite ops as their parts, such as route,norm_glu.",
     "devices": "Split the layers over these; a+b is a tensor-parallel group. With a backend that "
     "makes groups, its members.",
     "tensor_split": "Each device's share of the layers, or each member's share of the work.",
     "gpu_layers": "Put only this many layers, the last, on the devices. By default, all that fit.",
+    "n_cpu_moe": "Keep the experts of this many layers, the first, on the host. By default, of as "
+    "few as fit.",
     "n_cpu_ffn": "Keep the feed-forward of this many layers, the first, on the host.",
     "override": "Put the tensors that match on a device, or on host. May be repeated; the first "
     "match wins.",
@@ -61,7 +64,7 @@ HELP = {
 
 _REPEATED = {"stop": "<str>", "logit_bias": "<id=bias>", "override": "<regex=device>"}
 """The flags that may be given many times, and how the help shows their values."""
-_LISTED = {"devices": "<name,...>", "tensor_split": "<share,...>"}
+_LISTED = {"devices": "<name,...>", "tensor_split": "<share,...>", "unfused": "<op,...>"}
 """Likewise for those that take a list with commas."""
 
 
@@ -161,6 +164,7 @@ def _bias(text: str) -> tuple[int, float]:
 
 _READERS: dict[str, Callable[[Any], object]] = {
     "devices": items,
+    "unfused": items,
     "tensor_split": _shares,
     "override": _overrides,
     "logit_bias": lambda texts: dict(map(_bias, texts)),

@@ -8,16 +8,17 @@ from dataclasses import replace
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ferrule.engine.cache import entry_bytes
 from ferrule.engine.devices import Devices
 from ferrule.engine.graphs import trace_network
-from ferrule.engine.offload import Offload, Split
+from ferrule.engine.offload import Offload, Split, layer_of
 from ferrule.engine.options import LoadOptions
 from ferrule.engine.room import headroom, margin, spare
 from ferrule.engine.runner import MAX_OUTPUTS
 from ferrule.engine.survey import Choice, Survey
 from ferrule.errors import OutOfMemoryError
-from ferrule.ir import Graph
-from ferrule.nn import Network
+from ferrule.ir import Graph, Weight
+from ferrule.nn import Encoder
 from ferrule.plugin import GroupInfo, Need
 from ferrule.scheduler import Scheduler
 from ferrule.scheduler.needs import merged
@@ -38,7 +39,7 @@ class Fit(NamedTuple):
     """Why it does not fit, if it was tried and does not."""
 
     @property
-    def network(self) -> Network:
+    def network(self) -> Encoder:
         return self.survey.network
 
     @property
@@ -65,7 +66,7 @@ def fit(
 ) -> Fit:
     """With `options.fit` off, it only places the model as the options say."""
     network, step = trace_network(checkpoint)
-    offload = Offload(devices, checkpoint.tensors, options)
+    offload = Offload(devices, _placed_names(checkpoint, step), options)
     survey = Survey(devices, network, offload, options)
     with survey.scheduler.closed_on_error():
         choice = asked = Choice(
@@ -81,23 +82,33 @@ def fit(
         return Fit(survey, choice, chosen, _problem(survey, choice, needs))
 
 
+def _placed_names(checkpoint: Checkpoint, step: Graph) -> list[str]:
+    """Blocks at the end that a step never reads take no memory, and count as no layer."""
+    read = (x.origin.name for x in step.constants if isinstance(x.origin, Weight))
+    last = max((layer_of(name) or 0 for name in read), default=0)
+    return [name for name in checkpoint.tensors if (layer_of(name) or 0) <= last]
+
+
 def _sure_to_fit(survey: Survey, split: Split, step: Graph) -> bool:
     """Whether each device could hold the whole model, were it all decoded and decomposed. Nothing
     is traced or outlined for this: `step`, of one token in f32, has all the sizes."""
-    layout, logits = survey.layout(), step.outputs["logits"].type.nbytes
+    layout = survey.layout()
+    logits = step.outputs["logits"].type.nbytes if "logits" in step.outputs else 0
     weights = [4 * math.prod(x.type.bounds) for x in step.constants]
-    pages = [pool.type.nbytes // pool.type.bounds[0] for pool in step.states.values()]
-    values = [t.nbytes for node in step.nodes if not node.op.updates for t in node.types]
+    entries = [entry for pool in step.states.values() for entry in entry_bytes([pool]).items()]
+    extents = layout.extents(step)
+    pages, pools = [n for _, n in entries], [n * extents[dim] for dim, n in entries]
+    values = [y.type.nbytes for node in step.nodes for y in node.outputs if not y.pool]
     # Decomposed, attention takes a page of the cache and a row of the page table for each token.
     widest = max(*(n for n in values if n != logits), *pages, 4 * layout.pages_per_sequence)
-    working = 16 * survey.options.prefill_chunk * widest + 8 * MAX_OUTPUTS * logits + (32 << 20)
+    working = 16 * layout.chunk * widest + 8 * MAX_OUTPUTS * logits + (32 << 20)
     bounds = (
         replace(
             vacant,
             weights=(sum(weights) + max(weights)) * 5 // 4,  # A tied table twice, and padding.
-            states=sum(pages) * layout.pages,
+            states=sum(pools),
             working=working,
-            moving=max(working, max(pages, default=0) * layout.pages),
+            moving=max([working, *pools]),
         )
         for info in survey.offload.used(split)
         for vacant in survey.vacant(info)
@@ -108,12 +119,14 @@ def _sure_to_fit(survey: Survey, split: Split, step: Graph) -> bool:
 def _changes(asked: Choice, choice: Choice, has_shares: bool) -> dict[str, Any]:
     """As options, so that a load which is given them ends the same."""
     changes: dict[str, Any] = {}
-    (devices, counts), layers = choice.split, sum(choice.split.counts)
+    (devices, counts, experts), layers = choice.split, sum(choice.split.counts)
     if choice.context != asked.context:
         changes["context"] = choice.context
     if layers != sum(asked.split.counts):
         changes["gpu_layers"] = layers
-    if has_shares or not layers or choice.split == asked.split:
+    if experts != asked.split.experts:
+        changes["n_cpu_moe"] = experts
+    if has_shares or not layers or (devices, counts) == asked.split[:2]:
         return changes
     if len(devices) > len(asked.split.devices):
         changes["devices"] = tuple(info.id for info in devices)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ferrule.engine.graphs import PAGE_SIZE, cache_layout, load_network, step_graph
+from ferrule.engine.graphs import load_network, step_graph
+from ferrule import ir
+from ferrule.engine.cache import PAGE_SIZE, STATES, cache_layout, entry_bytes
 from ferrule.engine.options import LoadOptions
-from ferrule.ir import Graph, Tensor, Weight
+from ferrule.ir import Graph, Weight
 from ferrule.weights import Checkpoint
 
 
@@ -16,35 +18,34 @@ class Footprint:
 
     weights: int
     weights_per_token: int
-    """What a decode step reads: all but the tables in which it only looks a row up."""
+    """What a decode step reads: all but the tables in which it only looks a row up, and the experts
+    that it does not choose."""
     kv_per_token: int
     context: int
     kv_at_context: int
+    """With recurrent states, and with no more of a sliding layer's keys than a step needs."""
 
 
 def footprint(checkpoint: Checkpoint, options: LoadOptions) -> Footprint:
     network = load_network(checkpoint)
     layout = cache_layout(network, options)
     graph = step_graph(network, layout, tokens=1, outputs=1)
-    page = sum(_page_bytes(pool) for pool in graph.states.values())
+    entries = entry_bytes(graph.states.values())
     return Footprint(
         weights=sum(weight.nbytes for weight in checkpoint.tensors.values()),
-        weights_per_token=sum(weight.nbytes for weight in _read_whole(graph)),
-        kv_per_token=page // PAGE_SIZE,
+        weights_per_token=sum(_bytes_read(graph).values()),
+        kv_per_token=(entries.total() - entries[STATES.name]) // PAGE_SIZE,
         context=layout.context,
-        kv_at_context=page * layout.pages_per_sequence,
+        kv_at_context=sum(nbytes * layout.per_sequence(dim) for dim, nbytes in entries.items()),
     )
 
 
-def _page_bytes(pool: Tensor) -> int:
-    return pool.dtype.nbytes([size for size in pool.shape if isinstance(size, int)])
-
-
-def _read_whole(graph: Graph) -> set[Weight]:
-    return {
-        tensor.origin
-        for node in graph.nodes
-        if node.op.name != "gather"
-        for tensor in node.inputs
-        if isinstance(tensor.origin, Weight)
-    }
+def _bytes_read(graph: Graph) -> dict[Weight, int]:
+    read = {}
+    for node in graph.nodes:
+        for weight in (tensor.origin for tensor in node.inputs if node.op is not ir.gather):
+            if isinstance(weight, Weight):
+                read[weight] = weight.nbytes
+                if node.op in (ir.expert_matmul, ir.expert_sum):
+                    read[weight] = weight.nbytes // weight.shape[0] * node.inputs[1].width
+    return read

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from ferrule.engine.cache import entry_bytes
 from ferrule.engine.offload import Split, current, layer_of
 from ferrule.engine.survey import Choice, Survey
 from ferrule.ir import Graph, Weight
@@ -20,7 +21,7 @@ class _Load:
     """In bytes, as the file and the cache's type store them."""
 
     weights: float = 0
-    page: float = 0
+    states: float = 0
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,6 @@ class _Lesson:
 
     need: Need
     load: _Load
-    pages: int
 
 
 class Forecast:
@@ -46,7 +46,7 @@ class Forecast:
         self._ends: list[tuple[Weight, int]] = []
         """The weights outside the layers, and the end that reads them: 0 or -1."""
         offload, dtype = survey.offload, self._layout.dtype
-        weights, pages = [0] * offload.layers, [0] * offload.layers
+        weights, experts = [0] * offload.layers, [0] * offload.layers
         roles: dict[Weight, set[str]] = defaultdict(set)
         for tensor, role in itertools.chain.from_iterable(map(constants_read, step.nodes)):
             assert isinstance(tensor.origin, Weight)
@@ -56,60 +56,68 @@ class Forecast:
                 self._pinned[offload.pinned[weight.name]] += weight.nbytes
             elif (layer := layer_of(weight.name)) is not None:
                 weights[layer] += weight.nbytes
+                experts[layer] += weight.nbytes * (weight.name in offload.experts)
             else:
                 self._ends += [(weight, 0 if role == "table" else -1) for role in used]
+        entries = [Counter[str]() for _ in range(offload.layers)]
         for name, pool in step.states.items():
-            values = pool.type.nbytes // pool.type.bounds[0] // 4
-            pages[layer_of(name) or 0] += values * dtype.block_bytes // dtype.block
+            entries[layer_of(name) or 0] += entry_bytes([pool], dtype)
         self._weights = [0, *itertools.accumulate(weights)]
-        self._pages = [0, *itertools.accumulate(pages)]
+        self._experts = [0, *itertools.accumulate(experts)]
+        self._entries = [*itertools.accumulate(entries, initial=Counter[str]())]
 
     def learn(self, choice: Choice, own: Sequence[Need], others: Sequence[Need]) -> None:
         """`others` are the needs of what is loaded beside the model."""
-        loads, pages = self._loads(choice.split), self._pages_at(choice.context)
+        loads = self._loads(choice)
         for need in own:
-            self._lessons[need.device] = _Lesson(need, loads.get(need.device, _Load()), pages)
-        self._others = others, pages
+            self._lessons[need.device] = _Lesson(need, loads.get(need.device, _Load()))
+        self._others = others, self._pages_at(choice.context)
 
     def needs(self, choice: Choice) -> list[Need]:
-        loads, pages = self._loads(choice.split), self._pages_at(choice.context)
+        loads, pages = self._loads(choice), self._pages_at(choice.context)
         for device, lesson in self._lessons.items():
             if lesson.load == _Load():  # It is needed for what falls back to it.
                 loads.setdefault(device, _Load())
         others, then = self._others
         return merged(
             [
-                *(self._need(device, load, pages) for device, load in loads.items()),
+                *(self._need(device, load) for device, load in loads.items()),
                 *(replace(need, states=need.states * pages // then) for need in others),
             ]
         )
 
-    def _need(self, device: str, load: _Load, pages: int) -> Need:
-        lesson = self._lessons.get(device) or _Lesson(self._vacant[device], _Load(), 1)
+    def _need(self, device: str, load: _Load) -> Need:
+        lesson = self._lessons.get(device) or _Lesson(self._vacant[device], _Load())
         need = lesson.need
         weights = _scaled(need.weights, lesson.load.weights, load.weights)
-        page = _scaled(need.states / lesson.pages, lesson.load.page, load.page)
-        return replace(need, weights=round(weights), states=round(page * pages))
+        states = _scaled(need.states, lesson.load.states, load.states)
+        return replace(need, weights=round(weights), states=round(states))
 
     def _pages_at(self, context: int) -> int:
-        return replace(self._layout, context=context).pages
+        return replace(self._layout, context=context).pages_per_sequence
 
-    def _loads(self, split: Split) -> dict[str, _Load]:
+    def _loads(self, choice: Choice) -> dict[str, _Load]:
         """By device, with a group's shared among its members."""
+        split, layout = choice.split, replace(self._layout, context=choice.context)
         runs = self._survey.offload.runs(split)
         ends = {(runs[end][0], weight) for weight, end in self._ends}  # A tied table may be one.
         parts = [(info, weight.nbytes, 0) for info, weight in ends]
         parts += [(current(info, split), nbytes, 0) for info, nbytes in self._pinned.items()]
+        if self._experts[split.experts]:
+            parts.append((self._survey.devices.registry.host(), self._experts[split.experts], 0))
         for info, span in runs:
-            weights, page = (x[span.stop] - x[span.start] for x in (self._weights, self._pages))
-            parts.append((info, weights, page))
+            first, end = (self._experts[min(at, split.experts)] for at in (span.start, span.stop))
+            weights = self._weights[span.stop] - self._weights[span.start] - (end - first)
+            entries = self._entries[span.stop] - self._entries[span.start]
+            each = sum(nbytes * layout.per_sequence(dim) for dim, nbytes in entries.items())
+            parts.append((info, weights, each * layout.sequences))
         loads: dict[str, _Load] = defaultdict(_Load)
-        for info, weights, page in parts:
+        for info, weights, states in parts:
             shares = info.shares if isinstance(info, GroupInfo) else (1,)
             for vacant, share in zip(self._survey.vacant(info), shares, strict=True):
                 self._vacant[vacant.device] = vacant
                 loads[vacant.device].weights += share * weights
-                loads[vacant.device].page += share * page
+                loads[vacant.device].states += share * states
         return loads
 
 

@@ -6,30 +6,32 @@ import contextlib
 import time
 import weakref
 from collections import deque
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 
 import numpy as np
 
-from ferrule.engine.graphs import cache_layout
+from ferrule.engine.cache import cache_layout
+from ferrule.engine.graphs import MAX_ACTIVE
 from ferrule.engine.options import LoadOptions
 from ferrule.engine.request import Request
 from ferrule.engine.results import Piece, Result
-from ferrule.engine.runner import MAX_ACTIVE, MAX_OUTPUTS, Chunk, Runner, Tokens
+from ferrule.engine.runner import MAX_OUTPUTS, Chunk, Runner, Tokens
 from ferrule.errors import ContextError, InputError
 from ferrule.ir import Array
-from ferrule.nn import Network
+from ferrule.nn import Encoder, Network
 from ferrule.scheduler import Guard, Scheduler
 
 
 class Engine:
     """A step holds the guard and nothing else does, so threads and streams take turns by steps."""
 
-    def __init__(self, network: Network, scheduler: Scheduler, options: LoadOptions) -> None:
+    def __init__(self, network: Encoder, scheduler: Scheduler, options: LoadOptions) -> None:
         layout = cache_layout(network, options)
         self.context = layout.context
         self.vocabulary = network.vocabulary
-        self._chunk = options.prefill_chunk
-        self._runner = Runner(network, scheduler, layout, self._chunk)
+        self.causal = isinstance(network, Network)
+        self._chunk = layout.chunk
+        self._runner = Runner(network, scheduler, layout)
         self.scheduler = scheduler
         self.guard = Guard("model", self._runner.close)
         weakref.finalize(self, self.guard.close).atexit = False
@@ -76,6 +78,29 @@ class Engine:
         finally:
             self._runner.release(sequence)
         return logits
+
+    def pooled(self, texts: Sequence[list[int]], pool: Callable[[Array], Array]) -> list[Array]:
+        """`pool` of each text's features. Short texts share a step."""
+        vectors: list[Array] = []
+        while len(vectors) < len(texts):
+            batch = texts[len(vectors) : len(vectors) + MAX_ACTIVE]
+            lengths = np.cumsum([len(ids) for ids in batch])
+            count = max(1, int(np.searchsorted(lengths, self._chunk, "right")))
+            rows = self._features([Tokens(ids) for ids in batch[:count]])
+            vectors += map(pool, np.split(rows, lengths[: count - 1]))
+        return vectors
+
+    def _features(self, sequences: Sequence[Tokens]) -> Array:
+        """Of texts that fit in one step together, or of a longer one."""
+        rows, first = [], sequences[0]
+        try:
+            while first.cached < len(first.ids):
+                chunks = [Chunk(s, min(len(s.ids) - s.cached, self._chunk), 0) for s in sequences]
+                rows.append(self.guard.call(self._runner.features, chunks))
+        finally:
+            for sequence in sequences:
+                self._runner.release(sequence)
+        return np.concatenate(rows)
 
     def complete(self, requests: Sequence[Request]) -> list[Result]:
         with contextlib.closing(self._steps(requests)) as steps:

@@ -12,6 +12,7 @@ import numpy as np
 
 from ferrule.engine.loop import Engine
 from ferrule.engine.options import GenerationOptions, parse
+from ferrule.engine.pooling import pooling
 from ferrule.engine.request import Request
 from ferrule.engine.results import Piece, Result
 from ferrule.errors import InputError, ModelError
@@ -99,6 +100,7 @@ class Model:
         self, messages: Messages, *, stream: bool = False, **options: Any
     ) -> Result | Iterator[Piece]:
         """Answers a conversation, laid out by the model's own chat template."""
+        self._require_decoder()
         return self._answer(self._template.encode(messages), stream, options)
 
     def generate_batch(self, prompts: Sequence[Prompt], **options: Any) -> list[Result]:
@@ -121,7 +123,18 @@ class Model:
 
     def logits(self, ids: Sequence[int]) -> Array:
         """float32[len(ids), vocabulary]: row i scores the token after `ids[i]`."""
+        self._require_decoder()
         return self._engine.logits(self._engine.check_prompt(ids))
+
+    def embed(self, texts: Sequence[Prompt]) -> Array:
+        """float32[len(texts), width]: a vector of length 1 for each text or list of token ids."""
+        if isinstance(texts, str) or not np.iterable(texts):
+            raise InputError("embed takes a list of texts; for one, use embed([text])[0].")
+        engine, metadata = self._engine, self.info.metadata
+        engine.check()
+        vectors = engine.pooled(self._encoded(texts), pooling(metadata, engine.causal))
+        width = metadata.get(f"{self.info.architecture}.embedding_length", 0)
+        return np.stack(vectors) if vectors else np.empty((0, width), np.float32)
 
     def close(self) -> None:
         """Frees the weights, the cache and the threads."""
@@ -152,14 +165,24 @@ class Model:
         """All is checked here, so a stream fails when it is asked for, not when it is read."""
         engine, options = self._engine, parse(GenerationOptions, given)
         engine.check()
+        self._require_decoder()
         engine.check_ids(options.logit_bias or (), "logit_bias")
         tokenizer = self._text() if options.stop else self._tokenizer
+        return [Request(ids, options, tokenizer, engine.context) for ids in self._encoded(prompts)]
+
+    def _encoded(self, prompts: Sequence[Prompt]) -> list[list[int]]:
+        engine = self._engine
         encoded = (
             self._text().encode(prompt, context=engine.context)
             if isinstance(prompt, str)
             else prompt
             for prompt in prompts
         )
-        return [
-            Request(engine.check_prompt(ids), options, tokenizer, engine.context) for ids in encoded
-        ]
+        return [engine.check_prompt(ids) for ids in encoded]
+
+    def _require_decoder(self) -> None:
+        if not self._engine.causal:
+            raise ModelError(
+                f"{self.info.path} is an encoder ({self.info.architecture}): it scores no next "
+                "token. Use embed()."
+            )

@@ -13,14 +13,18 @@ from ferrule.errors import InputError
 from ferrule.plugin import DeviceInfo, GroupInfo
 from ferrule.scheduler.placer import Homes
 
-_LAYER = re.compile(r"(?:blk|keys|values)\.([0-9]+)(?:\.|$)")
+_LAYER = re.compile(r"(?:blk|keys|values|convolution|delta)\.([0-9]+)(?:\.|$)")
 
 _HUGE_TABLE = "per_layer_token_embd.weight"
 """Gigabytes, which can pass a GPU's limit for one buffer, of which a token reads one row."""
 
-_KEPT_ON_HOST = {"n_cpu_ffn": r"ffn_(?:norm|gate|up|down)\."}
-"""The options that keep a part of the first layers on the host, and that part's names. With its
-norm and biases a feed-forward fuses as usual, and one value crosses each way."""
+_AHEAD_OF_LAYERS = "per_layer_", "position_embd.", "token_types.", "token_embd_norm."
+
+_FEED_FORWARD = r"ffn_(?:norm|gate|up|down)\."
+"""With its norm and biases a feed-forward fuses as usual, and one value crosses each way."""
+
+_EXPERTS = re.compile(r"blk\.[0-9]+\.ffn_\w+_exps\.")
+"""Most of a model's bytes, of which a token reads few. Routers and shared experts are not these."""
 
 
 def layer_of(name: str) -> int | None:
@@ -34,6 +38,8 @@ class Split(NamedTuple):
 
     devices: tuple[DeviceInfo, ...]
     counts: tuple[int, ...]
+    experts: int = 0
+    """The layers, from the first, whose experts are on the host."""
 
     @classmethod
     def shared(cls, devices: tuple[DeviceInfo, ...], shares: Sequence[float], layers: int) -> Split:
@@ -63,6 +69,11 @@ class Offload:
             self.pinned = dict.fromkeys(matches, device) | self.pinned
         if _HUGE_TABLE in names and not self.on_host:
             self.pinned.setdefault(_HUGE_TABLE, self._host())
+        experts = list(filter(_EXPERTS.match, names))
+        if options.n_cpu_moe and not experts:
+            raise InputError("n_cpu_moe is set, and this model has no experts. Try n_cpu_ffn.")
+        self.experts = {name: layer_of(name) or 0 for name in experts if name not in self.pinned}
+        """The weights that `Split.experts` moves, with their layers."""
 
     def runs(self, split: Split) -> list[tuple[DeviceInfo, range]]:
         """The devices that have layers, with those layers, in order."""
@@ -73,6 +84,8 @@ class Offload:
 
     def used(self, split: Split) -> list[DeviceInfo]:
         pins = [current(info, split) for info in dict.fromkeys(self.pinned.values())]
+        if any(layer < split.experts for layer in self.experts.values()):
+            pins.append(self._host())
         return list(dict.fromkeys([*(info for info, _ in self.runs(split)), *pins]))
 
     def homes(self, split: Split) -> Homes:
@@ -84,11 +97,12 @@ class Offload:
             if name in pinned:
                 return current(pinned[name], split)
             if (layer := layer_of(name)) is not None:
-                return layers[layer]
+                moved = layer < split.experts and name in self.experts
+                return self._host() if moved else layers[layer]
             if name.startswith(("token_embd.", "output.", "output_norm.")):
                 # A tied table is both: looked up at one end, and multiplied by at the other.
                 return layers[0 if looked_up else -1]
-            return layers[0] if name.startswith("per_layer_") else None
+            return layers[0] if name.startswith(_AHEAD_OF_LAYERS) else None
 
         return home
 
@@ -98,11 +112,15 @@ class Offload:
         offloaded, ways = sum(split.counts), []
         if len(split.devices) > 1:
             ways.append("another tensor_split")
+        if host and split.experts and offloaded and not self.on_host:
+            ways.append(f"n_cpu_moe below {split.experts}")
         if host and offloaded < self.layers:
             ways.append("a higher gpu_layers")
         if not host and not all(info.host for info in self.pinned.values()):
             ways.append("less in override")
         if not host and offloaded and not self.on_host:
+            if self.experts and split.experts < self.layers:
+                ways.append(f"n_cpu_moe above {split.experts}")
             ways.append(f"gpu_layers below {offloaded}")
         return f"Load the model with {', '.join([*ways, smaller])}."
 
@@ -112,10 +130,9 @@ class Offload:
         """Each with its name for an error. The first that matches a weight has it."""
         for pattern, device in devices.overrides.items():
             yield f"The override {pattern!r:.80}", pattern, device
-        for option, part in _KEPT_ON_HOST.items():
-            if count := min(getattr(options, option), self.layers):
-                numbers = "|".join(map(str, range(count)))
-                yield option, rf"^blk\.(?:{numbers})\.{part}", self._host()
+        if count := min(options.n_cpu_ffn, self.layers):
+            numbers = "|".join(map(str, range(count)))
+            yield "n_cpu_ffn", rf"^blk\.(?:{numbers})\.{_FEED_FORWARD}", self._host()
 
 
 def current(info: DeviceInfo, split: Split) -> DeviceInfo:

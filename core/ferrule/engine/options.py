@@ -13,6 +13,7 @@ import numpy as np
 
 from ferrule.errors import InputError
 from ferrule.ir.dtypes import WRITABLE
+from ferrule.ir.tensor import OPS
 from ferrule.plugin import DeviceOptions
 
 MAX_THREADS = 1024
@@ -31,14 +32,19 @@ class CompileOptions:
     threads: int | None = None
     strict: bool = False
     deterministic: bool = False
+    unfused: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         _integer(self, "threads", 1, MAX_THREADS, optional=True)
         _flags(self, "strict", "deterministic")
+        composites = sorted(name for name, op in OPS.items() if op.decompose)
+        if not (isinstance(self.unfused, list | tuple) and not self.unfused):
+            wanted = f"a list of some of {', '.join(composites)}"
+            _list(self, "unfused", lambda x: _is_name(x) and x in composites, str, wanted)
 
     @property
     def for_devices(self) -> DeviceOptions:
-        return DeviceOptions(self.threads, self.deterministic)
+        return DeviceOptions(self.threads, self.deterministic, unfused=frozenset(self.unfused or ()))
 
 
 @dataclass(frozen=True)
@@ -46,6 +52,7 @@ class LoadOptions(CompileOptions):
     devices: Sequence[str] | None = None
     tensor_split: Sequence[float] | None = None
     gpu_layers: int | None = None
+    n_cpu_moe: int | None = None
     n_cpu_ffn: int = 0
     override: Mapping[str, str] | None = None
     fit: bool = True
@@ -64,6 +71,8 @@ class LoadOptions(CompileOptions):
         _require(shares is None or any(shares), "tensor_split", shares, "above 0 for some device")
         if self.gpu_layers is not None:
             _layers(self, "gpu_layers", "0 or more, or left out for all")
+        if self.n_cpu_moe is not None:
+            _layers(self, "n_cpu_moe", "a count of layers, 0 or more")
         _layers(self, "n_cpu_ffn", "a count of layers, 0 or more")
         _patterns(self, "override")
         _integer(self, "sequences", 1, MAX_SEQUENCES)

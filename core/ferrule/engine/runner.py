@@ -1,4 +1,4 @@
-"""Runs steps: hands out cache pages, lays a ragged batch out as arrays, and picks its plan."""
+"""Runs steps: lays a ragged batch out as arrays, and picks its plan."""
 
 from __future__ import annotations
 
@@ -7,20 +7,17 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ferrule.engine.graphs import PAGE_SIZE, PAGES, CacheLayout, can_select, step_graph
+from ferrule.engine.cache import CacheLayout
+from ferrule.engine.graphs import MAX_ACTIVE, can_select, feature_graph, step_graph
+from ferrule.engine.pages import Pages
 from ferrule.engine.selection import selection_inputs
-from ferrule.ir import Array
-from ferrule.nn import Network
+from ferrule.ir import Array, Graph
+from ferrule.nn import Encoder, Network
 from ferrule.plugin import FEW_TOKENS
 from ferrule.scheduler import Plan, Scheduler
 
 MAX_OUTPUTS = 128
 """The most rows of logits in a step. It bounds the arena, since a row is the whole vocabulary."""
-
-MAX_ACTIVE = 32
-"""Sequences that hold cache pages at once. The rest of a batch waits its turn."""
-
-_FIRST_PAGES = 32
 
 PlanKey = tuple[int, int, bool]
 """The most tokens, the most rows of logits, and whether it ends in a selection."""
@@ -32,7 +29,8 @@ class Tokens:
 
     ids: list[int]
     cached: int = 0
-    pages: list[int] = field(default_factory=list)
+    pages: dict[str, list[int]] = field(default_factory=dict)
+    """By the name of their pools' length."""
 
 
 @dataclass(frozen=True)
@@ -45,20 +43,20 @@ class Chunk:
 
 
 class Runner:
-    def __init__(
-        self, network: Network, scheduler: Scheduler, layout: CacheLayout, chunk: int
-    ) -> None:
-        self._network: Network | None = network
+    def __init__(self, network: Encoder, scheduler: Scheduler, layout: CacheLayout) -> None:
+        self._network: Encoder | None = network
         self._scheduler = scheduler
         self._layout = layout
-        self._chunk = chunk
-        self._free: list[int] = []
-        self._pages = 0
+        self._chunk = layout.chunk
+        self._causal = isinstance(network, Network)
+        self._pages: dict[str, Pages] = {}
         self._selects: dict[int, bool] = {}
-        self._grow(min(_FIRST_PAGES, layout.pages_per_sequence))
+        if not self._causal:
+            self._feature_plan(layout.chunk)
+            return
         # The plans of the default options. The first is planned anew if the prefill plan moves the
         # cache to the host.
-        for tokens in (1, chunk, 1):
+        for tokens in (1, layout.chunk, 1):
             self._plan(tokens, 1, self._can_select(1))
 
     def step(self, chunks: Sequence[Chunk]) -> Array:
@@ -68,58 +66,59 @@ class Runner:
     def run(self, chunks: Sequence[Chunk], select: bool) -> dict[str, Array]:
         """Gives a row of "logits" for each that the chunks want. With `select`, and a device that
         can, they are those of the candidates alone, and "ids" has their tokens."""
-        tokens: list[int] = []
-        rows: list[int] = []
-        sequences: list[int] = []
-        positions: list[int] = []
-        slots: list[int] = []
-        table = np.zeros((len(chunks), self._layout.pages_per_sequence), np.int32)
-        for index, chunk in enumerate(chunks):
-            sequence = chunk.sequence
-            span = range(sequence.cached, sequence.cached + chunk.count)
-            pages = self._reserve(sequence, span.stop)
-            table[index, : len(pages)] = pages
-            tokens += sequence.ids[span.start : span.stop]
-            rows += range(len(tokens) - chunk.outputs, len(tokens))
-            sequences += [index] * chunk.count
-            positions += span
-            slots += [pages[at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE for at in span]
-        columns = np.array([tokens, sequences, positions, slots], np.int32)
-        inputs = dict(zip(("tokens", "sequences", "positions", "slots"), columns, strict=True))
-        inputs.update(ends=columns[2] + 1, page_table=table, rows=np.array(rows, np.int32))
+        inputs, rows = self._inputs(chunks)
+        inputs["rows"] = np.array(rows, np.int32)
         # Plans are keyed on the buckets of these two counts, and never on the cache's length.
-        most_tokens, most_rows = _buckets(len(tokens), len(rows), self._chunk)
+        most_tokens, most_rows = _buckets(len(inputs["tokens"]), len(rows), self._chunk)
         sampled = min(most_rows, MAX_ACTIVE)
         if select := select and self._can_select(sampled):
             most_rows = sampled
             inputs.update(selection_inputs(len(rows), most_rows))
-        outputs = self._scheduler.run(self._plan(most_tokens, most_rows, select), inputs)
-        for chunk in chunks:
-            chunk.sequence.cached += chunk.count
-        return outputs
+        return self._advance(self._plan(most_tokens, most_rows, select), inputs, chunks)
+
+    def features(self, chunks: Sequence[Chunk]) -> Array:
+        """Gives a row for every token."""
+        inputs, _ = self._inputs(chunks)
+        plan = self._feature_plan(_bucket(len(inputs["tokens"]), self._chunk))
+        return self._advance(plan, inputs, chunks)["features"]
 
     def release(self, sequence: Tokens) -> None:
         """Needs no lock, so a dropped stream may call it from any thread, at any moment."""
-        pages, sequence.pages, sequence.cached = sequence.pages, [], 0
-        self._free.extend(reversed(pages))
+        held, sequence.pages, sequence.cached = sequence.pages, {}, 0
+        for dim, pages in held.items():
+            self._pages[dim].release(pages)
 
     def close(self) -> None:
         self._scheduler.close()
         self._network = None  # Its weights keep the file open and mapped.
 
-    def _reserve(self, sequence: Tokens, length: int) -> list[int]:
-        while len(sequence.pages) * PAGE_SIZE < length:
-            if not self._free:
-                # These stops bound what a lone sequence takes, and what those of a fit do.
-                stops = self._layout.pages_per_sequence, self._layout.pages, 2 * self._pages
-                self._grow(min(stop for stop in stops if stop > self._pages))
-            sequence.pages.append(self._free.pop())
-        return sequence.pages
+    def _inputs(self, chunks: Sequence[Chunk]) -> tuple[dict[str, Array], list[int]]:
+        """Also gives the rows that want logits."""
+        tokens: list[int] = []
+        rows: list[int] = []
+        sequences: list[int] = []
+        positions: list[int] = []
+        ends: list[int] = []
+        spans = [range(c.sequence.cached, c.sequence.cached + c.count) for c in chunks]
+        for index, (chunk, span) in enumerate(zip(chunks, spans, strict=True)):
+            tokens += chunk.sequence.ids[span.start : span.stop]
+            rows += range(len(tokens) - chunk.outputs, len(tokens))
+            sequences += [index] * chunk.count
+            positions += span
+            ends += range(span.start + 1, span.stop + 1) if self._causal else [span.stop] * len(span)
+        columns = np.array([tokens, sequences, positions, ends], np.int32)
+        inputs = dict(zip(("tokens", "sequences", "positions", "ends"), columns, strict=True))
+        for dim, pages in self._pages.items():
+            inputs |= pages.inputs([c.sequence.pages.setdefault(dim, []) for c in chunks], spans)
+        return inputs, rows
 
-    def _grow(self, pages: int) -> None:
-        self._scheduler.grow(PAGES.name, pages)
-        added, self._pages = range(self._pages, pages), pages
-        self._free.extend(reversed(added))
+    def _advance(
+        self, plan: Plan, inputs: dict[str, Array], chunks: Sequence[Chunk]
+    ) -> dict[str, Array]:
+        outputs = self._scheduler.run(plan, inputs)
+        for chunk in chunks:
+            chunk.sequence.cached += chunk.count
+        return outputs
 
     def _can_select(self, outputs: int) -> bool:
         if outputs not in self._selects:
@@ -132,7 +131,20 @@ class Runner:
     def _plan(self, tokens: int, outputs: int, selects: bool) -> Plan:
         network, key = self._network, (tokens, outputs, selects)
         assert network
-        return self._scheduler.plan(key, lambda: step_graph(network, self._layout, *key))
+        return self._scheduler.plan(key, lambda: self._paged(step_graph(network, self._layout, *key)))
+
+    def _feature_plan(self, tokens: int) -> Plan:
+        network, layout = self._network, self._layout
+        assert network
+        return self._scheduler.plan(tokens, lambda: self._paged(feature_graph(network, layout, tokens)))
+
+    def _paged(self, graph: Graph) -> Graph:
+        """The first graph shows which pools there are, and they get their lengths before it is
+        planned."""
+        for dim in self._layout.extents(graph):
+            if dim not in self._pages:
+                self._pages[dim] = Pages(dim, self._layout, self._scheduler.grow)
+        return graph
 
 
 def plan_keys(chunk: int) -> list[PlanKey]:

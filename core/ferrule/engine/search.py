@@ -32,6 +32,7 @@ class Search:
         self._forecast = Forecast(survey, step)
         self._wanted = survey.layout().context
         self._least = survey.options.context or min(self._wanted, LEAST_CONTEXT)
+        self._asked_experts = survey.split(survey.devices.split, 0).experts
         self._measured: dict[Choice, list[Need]] = {}
         self._exact: set[Choice] = set()
         """The choices of which every plan was measured."""
@@ -81,6 +82,7 @@ class Search:
             tried.append(choice := Choice(split, self._least))
             if self._fits(choice):
                 whole = sum(split.counts) == self._survey.offload.offloaded
+                whole &= split.experts == self._asked_experts
                 return self._lengthened(split) if whole else choice
         return min(tried, key=self._missing)
 
@@ -93,13 +95,20 @@ class Search:
         """All that the user left open, best first."""
         survey = self._survey
         devices, layers = survey.devices.split, survey.offload.offloaded
-        yield from self._sharings(devices, layers)
+        yield from self._sharings(devices, layers, self._asked_experts)
         for other in survey.devices.spares() if layers else ():
             devices = other, *devices  # The best device keeps the head.
-            yield from self._sharings(devices, layers)
-        if survey.options.gpu_layers is None and not survey.offload.on_host and self._has_host():
+            yield from self._sharings(devices, layers, self._asked_experts)
+        if survey.offload.on_host or not self._has_host():
+            return
+        # A token reads few of its experts, so the host's slower memory costs least for them.
+        experts = self._asked_experts
+        if layers and survey.options.n_cpu_moe is None:
+            for layer in sorted(set(survey.offload.experts.values())):
+                yield from self._sharings(devices, layers, experts := layer + 1)
+        if survey.options.gpu_layers is None:
             for fewer in reversed(range(layers)):
-                yield from self._sharings(devices, fewer)
+                yield from self._sharings(devices, fewer, experts if fewer else self._asked_experts)
 
     def _has_host(self) -> bool:
         try:
@@ -107,15 +116,15 @@ class Search:
         except BackendError:
             return False
 
-    def _sharings(self, devices: tuple[DeviceInfo, ...], layers: int) -> Iterator[Split]:
+    def _sharings(self, devices: tuple[DeviceInfo, ...], layers: int, experts: int) -> Iterator[Split]:
         given = self._survey.devices
-        yield (split := self._survey.split(devices, layers))
+        yield (split := self._survey.split(devices, layers)._replace(experts=experts))
         if layers and len(devices) > 1 and not given.shares:
-            yield self._packed(devices, layers)
+            yield self._packed(devices, layers, experts)
         if layers and given.regroup and (shares := self._shares_by_room(split)):
-            yield Split((given.regroup(shares),), split.counts)
+            yield split._replace(devices=(given.regroup(shares),))
 
-    def _packed(self, devices: tuple[DeviceInfo, ...], layers: int) -> Split:
+    def _packed(self, devices: tuple[DeviceInfo, ...], layers: int, experts: int) -> Split:
         """Fills the devices from the last. What is left goes to one that is a host, if any is."""
         counts = [0] * len(devices)
         room = self._survey.offload.layers
@@ -125,7 +134,7 @@ class Search:
             # The layers before these are on the host for now, or if there is none, on the first.
             trial[0] += 0 if self._has_host() else room - sum(trial)
             members = {need.device for need in self._survey.vacant(devices[at])}
-            needs = self._needs(Choice(Split(devices, tuple(trial)), self._least))
+            needs = self._needs(Choice(Split(devices, tuple(trial), experts), self._least))
             return any(spare(need) < 0 for need in needs if need.device in members)
 
         for at in reversed(range(len(devices))):
@@ -133,7 +142,7 @@ class Search:
             counts[at] = bisect.bisect(more, False, key=partial(overflows, at))
         rest = next((at for at, info in enumerate(devices) if info.host), 0)
         counts[rest] += layers - sum(counts)
-        return Split(devices, tuple(counts))
+        return Split(devices, tuple(counts), experts)
 
     def _shares_by_room(self, split: Split) -> list[float] | None:
         """For a group's members, by how many times over each could hold its present part."""
@@ -149,8 +158,9 @@ class Search:
         return [max(round(part / sum(parts), 2), 0.01) for part in parts]
 
 
-def _rank(choice: Choice) -> tuple[int, int, int]:
-    return sum(choice.split.counts), -len(choice.split.devices), choice.context
+def _rank(choice: Choice) -> tuple[int, ...]:
+    devices, counts, experts = choice.split
+    return sum(counts), -experts, -len(devices), choice.context
 
 
 def _is_close(need: Need) -> bool:

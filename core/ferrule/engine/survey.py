@@ -7,11 +7,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ferrule.engine.devices import Devices
-from ferrule.engine.graphs import PAGES, CacheLayout, cache_layout, can_select, step_graph
+from ferrule.engine.graphs import can_select, step_graph
+from ferrule.engine.cache import CacheLayout, cache_layout
 from ferrule.engine.offload import Offload, Split
 from ferrule.engine.options import LoadOptions
 from ferrule.engine.runner import plan_keys
-from ferrule.nn import Network
+from ferrule.nn import Encoder
 from ferrule.plugin import DeviceInfo, Need
 from ferrule.scheduler import Scheduler
 
@@ -26,7 +27,7 @@ class Survey:
     Its owner closes `scheduler`."""
 
     def __init__(
-        self, devices: Devices, network: Network, offload: Offload, options: LoadOptions
+        self, devices: Devices, network: Encoder, offload: Offload, options: LoadOptions
     ) -> None:
         self.devices = devices
         self.offload = offload
@@ -58,14 +59,15 @@ class Survey:
         if not shares and len(devices) > 1 and layers:
             frees = ({need.device: need.free for need in self.vacant(info)} for info in devices)
             shares = [max(sum(free.values()), 1) for free in frees]
-        return Split.shared(devices, shares or [1] * len(devices), layers)
+        split = Split.shared(devices, shares or [1] * len(devices), layers)
+        return split._replace(experts=min(self.options.n_cpu_moe or 0, self.offload.layers))
 
     def needs(self, choice: Choice, every_plan: bool = True) -> list[Need]:
         """With every sequence's context full. If not of every plan, then of the smallest and the
         largest, which takes a quarter of the time."""
         self._move(choice.split)
         network, layout, scheduler = self.network, self.layout(choice.context), self.scheduler
-        keys = plan_keys(self.options.prefill_chunk)
+        keys = plan_keys(layout.chunk)
         if not every_plan:
             largest = (max(key for key in keys if key[2] == selects) for selects in (False, True))
             keys = sorted({keys[0], *largest})
@@ -74,7 +76,7 @@ class Survey:
             for tokens, rows, selects in keys
             if not selects or can_select(network, layout, scheduler, rows)
         ]
-        return scheduler.needs(scheduler.outline(*graphs), {PAGES.name: layout.pages})
+        return scheduler.needs(scheduler.outline(*graphs), layout.extents(graphs[0]))
 
     def settle(self, split: Split) -> None:
         """Readies the scheduler for plans."""

@@ -1,4 +1,4 @@
-"""What the plain decoders share: their settings, and the stack of blocks from tokens to logits."""
+"""What the decoders share: their settings, and the stack of blocks from tokens to logits."""
 
 from __future__ import annotations
 
@@ -8,42 +8,55 @@ from dataclasses import dataclass
 from ferrule import ir, nn
 from ferrule.errors import ModelError
 from ferrule.ir import Tensor
-from ferrule.nn import Rotation, Settings, Step, Weights
+from ferrule.nn import Experts, Rope, Rotation, Settings, Step, Weights
 
 
 @dataclass(frozen=True)
 class Config:
     layers: int
+    """Without those at the end that only draft further tokens."""
     width: int
     heads: int
     kv_heads: int
     head_dim: int
     value_dim: int
     eps: float
+    experts: Experts | None
 
     @classmethod
-    def read(cls, settings: Settings) -> Config:
-        if experts := settings.count("expert_count", 0, least=0):
-            raise ModelError(f"it has {experts} experts, and Ferrule runs only dense models")
+    def read(cls, settings: Settings, eps: str = "attention.layer_norm_rms_epsilon") -> Config:
         width, heads = settings.count("embedding_length"), settings.count("attention.head_count")
         head_dim = settings.count("attention.key_length", width // heads)
+        blocks = settings.count("block_count")
+        if (drafting := settings.count("nextn_predict_layers", 0, least=0)) >= blocks:
+            raise ModelError(f"its nextn_predict_layers is {drafting}, of only {blocks} blocks")
         return cls(
-            layers=settings.count("block_count"),
+            layers=blocks - drafting,
             width=width,
             heads=heads,
             kv_heads=settings.count("attention.head_count_kv", heads),
             head_dim=head_dim,
             value_dim=settings.count("attention.value_length", head_dim),
-            eps=settings.number("attention.layer_norm_rms_epsilon"),
+            eps=settings.number(eps),
+            experts=Experts.read(settings),
         )
 
 
-def project(x: Tensor, w: Weights, cfg: Config) -> tuple[Tensor, Tensor, Tensor]:
+def projections(w: Weights, cfg: Config, queries: int = 1) -> tuple[Weights, ...]:
+    """Those of Q, K and V, which a file may have as one. A head has `queries` of its own."""
+    if not w.attn_qkv:
+        return w.attn_q, w.attn_k, w.attn_v
+    keys, values = cfg.kv_heads * cfg.head_dim, cfg.kv_heads * cfg.value_dim
+    return w.attn_qkv.split(queries * cfg.heads * cfg.head_dim, keys, values)
+
+
+def project(x: Tensor, w: Weights, cfg: Config, queries: int = 1) -> tuple[Tensor, Tensor, Tensor]:
     """Queries, keys and values."""
+    to_q, to_k, to_v = projections(w, cfg, queries)
     return (
-        nn.heads(x, w.attn_q, cfg.heads, cfg.head_dim),
-        nn.heads(x, w.attn_k, cfg.kv_heads, cfg.head_dim),
-        nn.heads(x, w.attn_v, cfg.kv_heads, cfg.value_dim),
+        nn.heads(x, to_q, cfg.heads, queries * cfg.head_dim),
+        nn.heads(x, to_k, cfg.kv_heads, cfg.head_dim),
+        nn.heads(x, to_v, cfg.kv_heads, cfg.value_dim),
     )
 
 
@@ -53,36 +66,57 @@ def join(mixed: Tensor, w: Weights, cfg: Config) -> Tensor:
     return nn.linear(side_by_side, w.attn_output, cfg.width)
 
 
-def head(hidden: Tensor, w: Weights, cfg: Config, vocabulary: int, softcap: float = 0) -> Tensor:
-    """The logits. A model with no output matrix uses its embeddings."""
-    x = nn.rms_norm(hidden, w.output_norm, cfg.eps)
-    logits = nn.linear(x, w.output or w.token_embd, vocabulary)
-    return nn.softcap(logits, softcap) if softcap else logits
+def experts_of(w: Weights, cfg: Config) -> Experts | None:
+    """None for a dense block, which a model with experts may have too."""
+    return None if w.ffn_gate and not w.ffn_gate_inp else cfg.experts
+
+
+def feed(x: Tensor, w: Weights, cfg: Config) -> Tensor:
+    """The block's experts, or else its feed-forward layer."""
+    return (experts_of(w, cfg) or nn.feed_forward)(x, w)
+
+
+class Decoder:
+    """The two ends of a network. A subclass adds `hidden`."""
+
+    def __init__(self, settings: Settings, w: Weights, cfg: Config, gain: float = 1) -> None:
+        """Embeddings are multiplied by `gain`."""
+        self.w, self.cfg, self.gain = w, cfg, gain
+        self.context = settings.count("context_length")
+        self.softcap = settings.number("final_logit_softcapping", 0)
+        self.embeddings = w.token_embd.weight(None, cfg.width)
+        self.vocabulary = self.embeddings.type.bounds[0]
+        w.blk.ignore_blocks(range(cfg.layers, settings.count("block_count")))
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        x = ir.gather(self.embeddings, tokens)
+        return x if self.gain == 1 else x * self.gain
+
+    def features(self, hidden: Tensor) -> Tensor:
+        return nn.rms_norm(hidden, self.w.output_norm, self.cfg.eps)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """A model with no output matrix uses its embeddings."""
+        w = self.w.output or self.w.token_embd
+        logits = nn.linear(self.features(hidden), w, self.vocabulary)
+        return nn.softcap(logits, self.softcap) if self.softcap else logits
 
 
 Block = Callable[[Tensor, Weights, Config, Step, Rotation, int], Tensor]
 
 
-class Decoder:
-    """`adjacent` says which values of a head its rope pairs."""
+class Stack(Decoder):
+    """One kind of block throughout. `adjacent` says which values of a head its rope pairs."""
 
-    def __init__(self, settings: Settings, w: Weights, block: Block, *, adjacent: bool) -> None:
-        self.w = w
+    def __init__(
+        self, settings: Settings, w: Weights, cfg: Config, block: Block, *, adjacent: bool
+    ) -> None:
+        super().__init__(settings, w, cfg)
         self.block = block
-        self.cfg = Config.read(settings)
-        self.rope = nn.Rope.load(settings, w, self.cfg.head_dim, adjacent=adjacent)
-        self.context = settings.count("context_length")
-        self.embeddings = w.token_embd.weight(None, self.cfg.width)
-        self.vocabulary = self.embeddings.type.bounds[0]
-
-    def embed(self, tokens: Tensor) -> Tensor:
-        return ir.gather(self.embeddings, tokens)
+        self.rope = Rope.load(settings, w, cfg.head_dim, adjacent=adjacent)
 
     def hidden(self, x: Tensor, step: Step) -> Tensor:
-        rotate = self.rope.at(step.positions)
+        rotate = self.rope.at(step)
         for layer in range(self.cfg.layers):
             x = self.block(x, self.w.blk[layer], self.cfg, step, rotate, layer)
         return x
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        return head(hidden, self.w, self.cfg, self.vocabulary)

@@ -8,9 +8,9 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from ferrule import ir, nn
+from ferrule import nn
 from ferrule.ir import Tensor
-from ferrule.models.decoder import Config, head, join, project
+from ferrule.models.decoder import Config, Decoder, join, project
 from ferrule.nn import Rotation, Settings, Step, Weights
 
 _LAYERS_OF_27B = 62
@@ -31,14 +31,14 @@ def block(x: Tensor, w: Weights, cfg: Config, step: Step, view: View, layer: int
     k = view.rotate(nn.rms_norm(k, w.attn_k_norm, cfg.eps))
     mixed = step.attend(layer, q, k, v, scale=view.scale, window=view.window)
     x = x + nn.rms_norm(join(mixed, w, cfg), w.post_attention_norm, cfg.eps)
-    fed = nn.geglu(nn.rms_norm(x, w.ffn_norm, cfg.eps), w.ffn_gate, w.ffn_up, w.ffn_down)
+    fed = nn.feed_forward(nn.rms_norm(x, w.ffn_norm, cfg.eps), w, "gelu")
     return x + nn.rms_norm(fed, w.post_ffw_norm, cfg.eps)
 
 
-class Gemma3:
+class Gemma3(Decoder):
     def __init__(self, settings: Settings, w: Weights) -> None:
-        self.w = w
-        self.cfg = cfg = Config.read(settings)
+        cfg = Config.read(settings)
+        super().__init__(settings, w, cfg, gain=math.sqrt(cfg.width))
         self.window = settings.count("attention.sliding_window", 0, least=0)
         self.slides = settings.pattern("attention.sliding_window_pattern", cfg.layers, period=6)
         self.rope = nn.Rope.load(settings, w, cfg.head_dim, adjacent=False)
@@ -46,21 +46,11 @@ class Gemma3:
         # Published files do not state the scale, and only the largest model's is unusual.
         divisor = cfg.width // cfg.heads if cfg.layers == _LAYERS_OF_27B else cfg.head_dim
         self.scale = settings.number("attention.scale", 0) or max(divisor, 1) ** -0.5
-        self.softcap = settings.number("final_logit_softcapping", 0)
-        self.context = settings.count("context_length")
-        self.embeddings = w.token_embd.weight(None, cfg.width)
-        self.vocabulary = self.embeddings.type.bounds[0]
-
-    def embed(self, tokens: Tensor) -> Tensor:
-        return ir.gather(self.embeddings, tokens) * math.sqrt(self.cfg.width)
 
     def hidden(self, x: Tensor, step: Step) -> Tensor:
-        whole = View(self.rope.at(step.positions), self.scale, 0)
-        sliding = View(self.sliding_rope.at(step.positions), self.scale, self.window)
+        whole = View(self.rope.at(step), self.scale, 0)
+        sliding = View(self.sliding_rope.at(step), self.scale, self.window)
         for layer in range(self.cfg.layers):
             view = sliding if self.window and self.slides(layer) else whole
             x = block(x, self.w.blk[layer], self.cfg, step, view, layer)
         return x
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        return head(hidden, self.w, self.cfg, self.vocabulary, self.softcap)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from ferrule.models.decoder import Decoder
+from ferrule.models.decoder import Config, Stack
 from ferrule.models.llama import block
 from ferrule.nn import Network, Settings, Weights
 
 
 def qwen2(settings: Settings, w: Weights) -> Network:
-    return Decoder(settings, w, block, adjacent=False)
+    return Stack(settings, w, Config.read(settings), block, adjacent=False)

@@ -1,19 +1,23 @@
-"""Dense Qwen3, which norms each head of its queries and keys before rope."""
+"""Qwen3, dense or with experts. It norms each head of its queries and keys before rope."""
 
 from __future__ import annotations
 
 from ferrule import nn
 from ferrule.ir import Tensor
-from ferrule.models.decoder import Config, Decoder, join, project
+from ferrule.models.decoder import Config, Stack, feed, join, project
 from ferrule.nn import Network, Rotation, Settings, Step, Weights
 
 
-def block(x: Tensor, w: Weights, cfg: Config, step: Step, rotate: Rotation, layer: int) -> Tensor:
-    q, k, v = project(nn.rms_norm(x, w.attn_norm, cfg.eps), w, cfg)
+def attention(x: Tensor, w: Weights, cfg: Config, step: Step, rotate: Rotation, layer: int) -> Tensor:
+    q, k, v = project(x, w, cfg)
     q, k = nn.rms_norm(q, w.attn_q_norm, cfg.eps), nn.rms_norm(k, w.attn_k_norm, cfg.eps)
-    x = x + join(step.attend(layer, rotate(q), rotate(k), v, scale=cfg.head_dim**-0.5), w, cfg)
-    return x + nn.swiglu(nn.rms_norm(x, w.ffn_norm, cfg.eps), w.ffn_gate, w.ffn_up, w.ffn_down)
+    return join(step.attend(layer, rotate(q), rotate(k), v, scale=cfg.head_dim**-0.5), w, cfg)
+
+
+def block(x: Tensor, w: Weights, cfg: Config, step: Step, rotate: Rotation, layer: int) -> Tensor:
+    x = x + attention(nn.rms_norm(x, w.attn_norm, cfg.eps), w, cfg, step, rotate, layer)
+    return x + feed(nn.rms_norm(x, w.ffn_norm, cfg.eps), w, cfg)
 
 
 def qwen3(settings: Settings, w: Weights) -> Network:
-    return Decoder(settings, w, block, adjacent=False)
+    return Stack(settings, w, Config.read(settings), block, adjacent=False)

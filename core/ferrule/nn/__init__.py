@@ -1,22 +1,25 @@
 """What architectures are written with."""
 
-from ferrule.nn.layers import geglu, gelu_times, heads, linear, rms_norm, softcap, swiglu
+from ferrule.nn.experts import Experts
+from ferrule.nn.layers import feed_forward, gated, heads, layer_norm, linear, rms_norm, softcap
 from ferrule.nn.parameters import Settings, Weights
 from ferrule.nn.rotary import Rope, Rotation
-from ferrule.nn.step import Network, Step
+from ferrule.nn.step import Encoder, Network, Step
 
 __all__ = [
+    "Encoder",
+    "Experts",
     "Network",
     "Rope",
     "Rotation",
     "Settings",
     "Step",
     "Weights",
-    "geglu",
-    "gelu_times",
+    "feed_forward",
+    "gated",
     "heads",
+    "layer_norm",
     "linear",
     "rms_norm",
     "softcap",
-    "swiglu",
 ]

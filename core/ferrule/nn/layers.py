@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 from ferrule import ir
 from ferrule.ir import Tensor
 from ferrule.nn.parameters import Weights
@@ -27,21 +25,20 @@ def rms_norm(x: Tensor, w: Weights, eps: float) -> Tensor:
     return ir.rms_norm(x, w.weight(x.width), eps=eps)
 
 
-def swiglu(x: Tensor, gate: Weights, up: Weights, down: Weights) -> Tensor:
+def layer_norm(x: Tensor, w: Weights, eps: float) -> Tensor:
+    centred = x - ir.reduce_sum(x) / x.width
+    return rms_norm(centred, w, eps) + w.tensor("bias", x.width)
+
+
+def gated(x: Tensor, gate: Weights, up: Weights, activation: str = "silu") -> Tensor:
+    """The first half of a gated feed-forward layer. `ir.glu` lists the activations."""
     gates = linear(x, gate)
-    return linear(ir.glu(gates, linear(x, up, gates.width)), down, x.width)
+    return ir.glu(gates, linear(x, up, gates.width), activation=activation)
 
 
-def geglu(x: Tensor, gate: Weights, up: Weights, down: Weights) -> Tensor:
-    gates = linear(x, gate)
-    return linear(gelu_times(gates, linear(x, up, gates.width)), down, x.width)
-
-
-def gelu_times(gates: Tensor, values: Tensor) -> Tensor:
-    """The tanh form of GELU is g * sigmoid(g * slope), or silu(g * slope) / slope."""
-    unit = math.sqrt(8 / math.pi)
-    slope = gates * gates * (0.044715 * unit) + unit
-    return ir.glu(gates * slope, values / slope)
+def feed_forward(x: Tensor, w: Weights, activation: str = "silu") -> Tensor:
+    """That of a block with `ffn_gate`, `ffn_up` and `ffn_down`."""
+    return linear(gated(x, w.ffn_gate, w.ffn_up, activation), w.ffn_down, x.width)
 
 
 def softcap(x: Tensor, cap: float) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -38,6 +39,18 @@ class Settings:
 
         return float(self._get(key, default, valid, "0 or a number from 1e-15 to 1e15"))
 
+    def flag(self, key: str, default: bool) -> bool:
+        return bool(self._get(key, default, (0, 1).__contains__, "true or false"))
+
+    def counts(self, key: str, least: int) -> list[int]:
+        """A list of `least` or more."""
+        name = f"{self.architecture}.{key}"
+        values = self.metadata.get(name)
+        listed = isinstance(values, list) and len(values) >= least
+        if not (listed and all(type(value) is int and value >= 0 for value in values or ())):
+            raise ModelError(f"its {name} is {values!r:.60}, and Ferrule needs {least} integers")
+        return list(values or ())
+
     def choice(self, key: str, *choices: str) -> str:
         """The default is the first choice."""
         return str(self._get(key, choices[0], choices.__contains__, f"one of {', '.join(choices)}"))
@@ -73,7 +86,9 @@ class Weights:
 
     _stored: Mapping[str, Weight]
     _path: str = ""
-    _used: dict[str, Tensor] = field(default_factory=dict)
+    _used: dict[str | Weight, Tensor] = field(default_factory=dict)
+    _rows: tuple[int, int, int] | None = None
+    """In a part of a fused weight: its first row, its end, and the rows of the whole."""
 
     def __getattr__(self, name: str) -> Weights:
         return Weights(self._stored, f"{self._path}{name}.", self._used)
@@ -83,48 +98,64 @@ class Weights:
 
     def __bool__(self) -> bool:
         """Whether the checkpoint has a weight here."""
-        return f"{self._path}weight" in self._stored
+        return self.has("weight")
+
+    def has(self, name: str) -> bool:
+        return self._path + name in self._stored
+
+    def tensor(self, name: str, *shape: int | None) -> Tensor:
+        """The shape is checked here, as ops would broadcast a length of 1. None is any length."""
+        whole = self._tensor(self._path + name)
+        if self._rows is None:
+            return _shaped(whole, shape)
+        start, stop, rows = self._rows
+        assert isinstance(whole.origin, Weight)
+        _shaped(whole, (rows, *shape[1:]))
+        part = whole.origin.part(0, start, stop)
+        return _shaped(self._used.setdefault(part, ir.constant(part)), shape)
 
     def weight(self, *shape: int | None) -> Tensor:
-        """The shape is checked here, as ops would broadcast a length of 1. None is any length."""
-        weight = self._shaped(f"{self._path}weight", shape)
+        weight = self.tensor("weight", *shape)
         # Not left to `unused`: a tied table's scale would count as used, for the head alone.
-        if (scale := f"{self._path}scale") in self._stored:
+        if self.has("scale"):
             raise ModelError(
-                f"it has a tensor {scale}, and only the matrix of a linear layer can have a scale"
+                f"it has a tensor {self._path}scale, and only the matrix of a linear layer can "
+                "have a scale"
             )
         return weight
 
-    def matrix(self, rows: int | None, columns: int) -> tuple[Tensor, Tensor | None]:
-        """A weight, and the scale that its products must be multiplied by, if it has one."""
+    def matrix(self, *shape: int | None) -> tuple[Tensor, Tensor | None]:
+        """A weight, and the scale that its products must be multiplied by, if it has one. A stack
+        of matrices has one for each."""
         name, scale = f"{self._path}weight", f"{self._path}scale"
-        matrix = self._shaped(name, (rows, columns))
+        matrix = self.tensor("weight", *shape)
         if scale not in self._stored:
             return matrix, None
         check_scale(self._stored[scale], self._stored[name])
         return matrix, self._tensor(scale)
 
-    def bias(self, width: int) -> Tensor | None:
-        name = f"{self._path}bias"
-        return self._shaped(name, (width,)) if name in self._stored else None
+    def bias(self, *shape: int) -> Tensor | None:
+        return self.tensor("bias", *shape) if self.has("bias") else None
+
+    def split(self, *rows: int) -> tuple[Weights, ...]:
+        """Takes a fused weight and its bias for several, with these counts of rows."""
+        spans = itertools.pairwise(itertools.accumulate(rows, initial=0))
+        return tuple(replace(self, _rows=(*span, sum(rows))) for span in spans)
 
     def ignore(self) -> None:
         """Allows a weight here that the architecture is known not to need."""
         if self:
             self._tensor(f"{self._path}weight")
 
+    def ignore_blocks(self, numbers: range) -> None:
+        """Likewise for all that is under these numbers."""
+        for name in self._stored if numbers else ():
+            number = name.removeprefix(self._path).partition(".")[0]
+            if name.startswith(self._path) and number.isdecimal() and int(number[:9]) in numbers:
+                self._tensor(name)
+
     def unused(self) -> list[str]:
         return [name for name in self._stored if name not in self._used]
-
-    def _shaped(self, name: str, shape: tuple[int | None, ...]) -> Tensor:
-        tensor = self._tensor(name)
-        found = tensor.type.bounds
-        if len(found) != len(shape) or any(
-            wanted not in (None, length) for wanted, length in zip(shape, found, strict=True)
-        ):
-            needed = ", ".join("any" if length is None else str(length) for length in shape)
-            raise ModelError(f"its tensor {name} has shape {list(found)}, and must have [{needed}]")
-        return tensor
 
     def _tensor(self, name: str) -> Tensor:
         if name not in self._used:
@@ -136,3 +167,16 @@ class Weights:
             plain = len(stored.shape) > 1 or stored.dtype is ir.F32
             self._used[name] = ir.constant(stored if plain else stored.values(), name)
         return self._used[name]
+
+
+def _shaped(tensor: Tensor, shape: tuple[int | None, ...]) -> Tensor:
+    assert isinstance(tensor.origin, Weight)
+    found = tensor.type.bounds
+    if len(found) != len(shape) or any(
+        wanted not in (None, length) for wanted, length in zip(shape, found, strict=True)
+    ):
+        needed = ", ".join("any" if length is None else str(length) for length in shape)
+        raise ModelError(
+            f"its tensor {tensor.origin.name} has shape {list(found)}, and must have [{needed}]"
+        )
+    return tensor

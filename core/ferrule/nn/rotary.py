@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from ferrule import ir
 from ferrule.errors import ModelError
 from ferrule.ir import Array, Tensor
 from ferrule.nn.parameters import Settings, Weights
+from ferrule.nn.step import Step
 
 
 @dataclass(frozen=True)
@@ -30,9 +31,14 @@ class Rope:
     frequencies: Tensor
     magnitude: float
     adjacent: bool
+    axes: Tensor | None = None
+    """The coordinate that turns each pair, if they do not all follow the position."""
 
     @classmethod
-    def load(cls, settings: Settings, w: Weights, head_dim: int, *, adjacent: bool) -> Rope:
+    def load(
+        cls, settings: Settings, w: Weights, head_dim: int, *, adjacent: bool, whole_pairs: bool = True
+    ) -> Rope:
+        """With `whole_pairs`, YaRN's ramp is widened to start and end at a pair."""
         width = settings.count("rope.dimension_count", head_dim)
         base = settings.number("rope.freq_base", 10000.0)
         frequencies = _frequencies(base, width, head_dim)
@@ -45,7 +51,7 @@ class Rope:
         if scaling == "linear":
             frequencies /= factor
         elif scaling == "yarn":
-            stretched = _yarn_share(settings, base, width)
+            stretched = _yarn_share(settings, base, width, whole_pairs)
             frequencies *= stretched / factor + (1 - stretched)
             usual = 0.1 * math.log(max(factor, 1)) + 1
             magnitude = settings.number("rope.scaling.yarn_attn_factor", usual)
@@ -62,8 +68,19 @@ class Rope:
         frequencies = _frequencies(settings.number("rope.freq_base_swa", 10000.0), width, head_dim)
         return cls(ir.constant(frequencies, "sliding_rope_frequencies"), 1.0, adjacent)
 
-    def at(self, positions: Tensor) -> Rotation:
-        angles = ir.cast(positions, dtype=ir.F32).reshape(positions.shape[0], 1) * self.frequencies
+    def interleaved(self, settings: Settings) -> Rope:
+        """M-RoPE: pairs follow time, height and width in turn, until the last two have as many as
+        their sections say. The rest follow time."""
+        sections = np.array(settings.counts("rope.dimension_sections", 3)[:3])
+        turn, axis = np.divmod(np.arange(self.frequencies.width), 3)
+        return replace(self, axes=ir.constant(axis * (turn < sections[axis]), "rope_axes"))
+
+    def at(self, step: Step) -> Rotation:
+        if self.axes is None:
+            places = ir.cast(step.positions, dtype=ir.F32).reshape(step.positions.shape[0], 1)
+        else:
+            places = ir.cast(ir.gather(step.coordinates, self.axes, axis=1), dtype=ir.F32)
+        angles = places * self.frequencies
         cos, sin = ir.cos(angles), ir.sin(angles)
         if self.magnitude != 1:
             cos, sin = cos * self.magnitude, sin * self.magnitude
@@ -76,7 +93,7 @@ def _frequencies(base: float, width: int, head_dim: int) -> Array:
     return np.asarray(base ** (-np.arange(0, width, 2) / width))
 
 
-def _yarn_share(settings: Settings, base: float, width: int) -> Array:
+def _yarn_share(settings: Settings, base: float, width: int, whole_pairs: bool) -> Array:
     """How far each pair is stretched: not at all if it turns often within the original context,
     and fully if it turns less than once."""
     context = settings.count(
@@ -87,6 +104,8 @@ def _yarn_share(settings: Settings, base: float, width: int) -> Array:
         turns = settings.number(key, default) or default
         return width * math.log(context / (turns * 2 * math.pi)) / (2 * math.log(base))
 
-    first = max(math.floor(pair_that_turns("rope.scaling.yarn_beta_fast", 32)), 0)
-    last = min(math.ceil(pair_that_turns("rope.scaling.yarn_beta_slow", 1)), width - 1)
+    first = max(pair_that_turns("rope.scaling.yarn_beta_fast", 32), 0)
+    last = min(pair_that_turns("rope.scaling.yarn_beta_slow", 1), width - 1)
+    if whole_pairs:
+        first, last = math.floor(first), math.ceil(last)
     return np.clip((np.arange(width // 2) - first) / max(last - first, 1e-3), 0, 1)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from ferrule.ir import Tensor
 
@@ -18,17 +18,36 @@ class Step(Protocol):
     def positions(self) -> Tensor:
         """i32[tokens]."""
 
+    @property
+    def coordinates(self) -> Tensor:
+        """i32[tokens, 3]: time, height and width. In text, each is the position."""
+
     def attend(
-        self, layer: int, q: Tensor, k: Tensor, v: Tensor, *, scale: float, window: int = 0
+        self,
+        layer: int,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        scale: float,
+        window: int = 0,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        """Attention over each token's sequence so far. All are [tokens, heads, head_dim]."""
+        """Attention over each token's sequence so far, or in an encoder over all of it. q, k and
+        v are [tokens, heads, head_dim]. Only the last `window` keys are seen, and kept."""
 
-    def recall(self, layer: int, q: Tensor, *, scale: float, window: int = 0) -> Tensor:
-        """The same over the keys and values that an earlier layer gave to `attend`."""
+    def recall(self, layer: int, q: Tensor, *, scale: float) -> Tensor:
+        """The same over the keys, values and window that an earlier layer gave to `attend`."""
+
+    def convolve(self, layer: int, x: Tensor, w: Tensor) -> Tensor:
+        """`ir.causal_conv` along each sequence. A layer may have several."""
+
+    def delta_net(self, layer: int, *inputs: Tensor, eps: float) -> Tensor:
+        """`ir.delta_net` along each sequence. The inputs are the op's, from q on."""
 
 
-class Network(Protocol):
-    """An architecture, bound to one checkpoint."""
+class Encoder(Protocol):
+    """An architecture, bound to one checkpoint, that gives a vector for each token."""
 
     @property
     def context(self) -> int:
@@ -41,5 +60,13 @@ class Network(Protocol):
 
     def hidden(self, x: Tensor, step: Step) -> Tensor:
         """From embeddings to the last layer's output."""
+
+    def features(self, hidden: Tensor) -> Tensor:
+        """What `Model.embed` pools: the last layer's output, through any final norm."""
+
+
+@runtime_checkable
+class Network(Encoder, Protocol):
+    """One that also scores the next token, and so does not look ahead."""
 
     def logits(self, hidden: Tensor) -> Tensor: ...

@@ -55,6 +55,8 @@ class DeviceOptions:
     tenants: int = 1
     """How many times the device is being opened to run at once. What a backend would take by
     default, such as every core, it divides by this."""
+    unfused: frozenset[str] = frozenset()
+    """The composites that the user has switched off. A device is never given them."""
 
 
 @dataclass(frozen=True)

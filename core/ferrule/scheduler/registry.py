@@ -109,7 +109,7 @@ class Registry:
         from ferrule.scheduler.session import DeviceSession  # Only a group needs it.
 
         with Blame(info).during("opening"):
-            return DeviceSession(Residence(info, self.open(info, options)))
+            return DeviceSession(Residence(info, self.open(info, options), unfused=options.unfused))
 
     def _usable(self, names: Iterable[str]) -> Iterator[Plugin]:
         return (found for found in map(self._outcome, names) if isinstance(found, Plugin))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,16 +22,19 @@ class _Pool(NamedTuple):
 
 
 class Residence:
-    def __init__(self, info: DeviceInfo, device: Device, advice: str = "") -> None:
+    def __init__(self, info: DeviceInfo, device: Device, advice: str = "", unfused: Collection[str] = ()) -> None:
         self.info = info
         self.device = device
         self.blame = Blame(info, advice)
+        self._unfused = unfused
         self._weights: dict[tuple[Weight, bool], object] = {}
         self._pools: dict[str, _Pool] = {}
         self._arena: tuple[int, Buffer] | None = None
         self._bindings: dict[tuple[str, ...], tuple[Buffer, ...]] = {}
 
     def declines(self, node: Node) -> str | None:
+        if node.op.name in self._unfused:
+            return "the option unfused switches it off"
         try:
             reason = self.device.declines(node)
         except Exception as error:

@@ -196,7 +196,7 @@ class Scheduler:
             advice = self._advice(info)
             with Blame(info, advice).during("opening"):
                 device = self._registry.open(info, self._options)
-            self._residences[info] = Residence(info, device, advice)
+            self._residences[info] = Residence(info, device, advice, self._options.unfused)
         return self._residences[info]
 
     def _close(self, infos: Sequence[DeviceInfo]) -> None:

@@ -1,0 +1,112 @@
+"""A `Step` over the cache's pools, with all that varies from run to run as input."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+from ferrule import ir
+from ferrule.engine.cache import PAGE_SIZE, PAGES, STATES, CacheLayout, suffix
+from ferrule.errors import InputError
+from ferrule.ir import I32, Dim, Tensor
+
+
+class _Paging(NamedTuple):
+    pages: Dim
+    slots: Tensor
+    table: Tensor
+
+
+class PagedStep:
+    def __init__(self, tokens: Dim, sequences: Dim, layout: CacheLayout) -> None:
+        self.tokens, self.positions, self._sequences, self._ends = (
+            ir.input(name, [tokens], I32) for name in ("tokens", "positions", "sequences", "ends")
+        )
+        self.updates: list[Tensor] = []
+        self._count = sequences
+        self._layout = layout
+        self._pagings: dict[int, _Paging] = {}
+        self._caches: dict[int, tuple[Tensor, Tensor, int]] = {}
+        self._convolutions: Counter[int] = Counter()
+
+    @cached_property
+    def coordinates(self) -> Tensor:
+        return self.positions.reshape(self.positions.shape[0], 1) + ir.constant([0, 0, 0])
+
+    def attend(
+        self,
+        layer: int,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        scale: float,
+        window: int = 0,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        keys = self._write(f"keys.{layer}", k, window)
+        self._caches[layer] = keys, self._write(f"values.{layer}", v, window), window
+        return self._read(layer, q, scale, sinks)
+
+    def recall(self, layer: int, q: Tensor, *, scale: float) -> Tensor:
+        return self._read(layer, q, scale, None)
+
+    def convolve(self, layer: int, x: Tensor, w: Tensor) -> Tensor:
+        self._convolutions[layer] += 1
+        name = f"convolution.{layer}.{self._convolutions[layer]}"
+        pool = ir.state(name, [STATES, w.width - 1, x.width])
+        taps = w if w.dtype is ir.F32 else ir.cast(w, dtype=ir.F32)
+        pool, y = ir.causal_conv.apply([pool, *self._runs, x, taps], {})
+        self.updates.append(pool)
+        return y
+
+    def delta_net(self, layer: int, *inputs: Tensor, eps: float) -> Tensor:
+        q, _, v, *_ = inputs
+        pool = ir.state(f"delta.{layer}", [STATES, *q.shape[1:], v.width])
+        pool, y = ir.delta_net.apply([pool, *self._runs, *inputs], {"eps": eps})
+        self.updates.append(pool)
+        return y
+
+    @cached_property
+    def _runs(self) -> tuple[Tensor, ...]:
+        """Each sequence is one run, which updates its state in place."""
+        states = ir.input("states", [self._count], I32)
+        return self._sequences, self.positions, states, states
+
+    def _paging(self, window: int) -> _Paging:
+        if window not in self._pagings:
+            end, width = suffix(window), self._layout.pages_per_sequence
+            self._pagings[window] = _Paging(
+                replace(PAGES, name=PAGES.name + end),
+                ir.input(f"slots{end}", self.tokens.shape, I32),
+                ir.input(f"page_table{end}", [self._count, width], I32),
+            )
+        return self._pagings[window]
+
+    def _write(self, name: str, x: Tensor, window: int) -> Tensor:
+        dtype, paging = self._layout.dtype, self._paging(window)
+        if x.width % dtype.block:
+            raise InputError(
+                f"A {dtype} cache needs a head size that is a multiple of "
+                f"{dtype.block}, and this model's is {x.width}. Use kv_type='f16'."
+            )
+        pool = ir.state(name, [paging.pages, x.shape[1], PAGE_SIZE, x.width], dtype)
+        self.updates.append(ir.cache_write(pool, self._turned(x), paging.slots))
+        return self.updates[-1]
+
+    def _read(self, layer: int, q: Tensor, scale: float, sinks: Tensor | None) -> Tensor:
+        keys, values, window = self._caches[layer]
+        batch = self._sequences, self.positions, self._ends, self._paging(window).table
+        inputs = self._turned(q), *batch, keys, values
+        if sinks is None:
+            return self._turned(ir.attention(*inputs, scale=scale, window=window))
+        return self._turned(ir.sink_attention(*inputs, sinks, scale=scale, window=window))
+
+    def _turned(self, heads: Tensor) -> Tensor:
+        """A few channels dwarf the rest, and would set the scale of a quantized block. The turn
+        spreads them. Queries turn as keys do, and the mix of the values turns back."""
+        if not self._layout.dtype.quantized:
+            return heads
+        return ir.hadamard(heads, size=heads.width & -heads.width)
