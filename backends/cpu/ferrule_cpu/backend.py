@@ -27,6 +27,5 @@ class CpuBackend:
 
     def open(self, info: DeviceInfo, options: DeviceOptions) -> CpuDevice:
         threads = options.threads or max(1, system.default_threads() // options.tenants)
-        return CpuDevice(
-            self._library, threads, int(info.memory * _PACKING_SHARE / options.tenants)
-        )
+        packing_limit = int(info.memory * _PACKING_SHARE / options.tenants)
+        return CpuDevice(self._library, threads, packing_limit, options.deterministic)

@@ -31,9 +31,9 @@ _PACK_BYTES = 16 << 20
 
 
 class CpuExecutable:
-    def __init__(self, program: Program, library: _native.Library, pool: _native.Pool) -> None:
+    def __init__(self, program: Program, lowering: Lowering, pool: _native.Pool) -> None:
         self._program = program  # It holds the weights, of which an executor has only addresses.
-        self._lowering = Lowering(program, library)
+        self._lowering = lowering
         self._executor = self._lowering.lower(program.graph.nodes)
         self._pool = pool
 
@@ -78,9 +78,9 @@ def _ranks(grid: Array) -> Array:
 
 
 class CpuDevice:
-    """Every kernel here is deterministic, so `DeviceOptions.deterministic` changes nothing."""
-
-    def __init__(self, library: Path, threads: int, packing_limit: int) -> None:
+    def __init__(
+        self, library: Path, threads: int, packing_limit: int, deterministic: bool = False
+    ) -> None:
         """Weights past `packing_limit` bytes stay in their file, and are repacked at each use:
         slower, but with the same results, and the system can page them out."""
         try:
@@ -92,6 +92,7 @@ class CpuDevice:
             ) from None
         self._heap = WeightHeap()
         self._packing_limit = packing_limit
+        self._deterministic = deterministic
 
     def declines(self, node: Node) -> str | None:
         honoured = KERNELS.get(node.op.name)
@@ -130,20 +131,26 @@ class CpuDevice:
 
     def _pack(self, weight: Weight) -> Resident:
         """Works in slices, giving back the file's pages, so that there are never two copies."""
-        rows = weight.shape[0]
-        row_bytes = weight.nbytes // rows
-        packed = Resident(self._heap.take((rows + -rows % _PANEL_ROWS) * row_bytes), packed=True)
+        rows, stacked = weight.shape[-2], len(weight.shape) > 2
+        count = weight.shape[0] if stacked else 1
+        row_bytes = weight.nbytes // count // rows
+        room = self._heap.take(count * (rows + -rows % _PANEL_ROWS) * row_bytes)
+        packed = Resident(room, packed=True)
+        whole = packed.argument(weight)
         stride = max(1, _PACK_BYTES // row_bytes // _PANEL_ROWS) * _PANEL_ROWS
-        for first in range(0, rows, stride):
-            part = weight.part(0, first, min(first + stride, rows))
+        for index, first in itertools.product(range(count), range(0, rows, stride)):
+            matrix = weight.part(0, index, index + 1) if stacked else weight
+            part = matrix.part(len(weight.shape) - 2, first, min(first + stride, rows))
             stored = Resident(part.data)  # It may be a copy, of which an argument has the address.
-            source = stored.argument(part)
-            run_once(self._library, self._pool, "pack", [source], packed.argument(weight), first)
+            run_once(
+                self._library, self._pool, "pack", [stored.argument(part)], whole, index, first
+            )
             part.evict()
         return packed
 
     def compile(self, program: Program) -> CpuExecutable:
-        return CpuExecutable(program, self._library, self._pool)
+        lowering = Lowering(program, self._library, self._deterministic)
+        return CpuExecutable(program, lowering, self._pool)
 
     def close(self) -> None:
         self._pool.close()

@@ -5,29 +5,38 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from ferrule.ir import I32, Array, Body, Node, Tensor, Weight
+from ferrule.ir import I32, Array, Body, Node, Tensor, Weight, delta_net
+from ferrule.ir.ops.experts import SCORINGS
+from ferrule.ir.ops.gates import ACTIVATIONS
 from ferrule.plugin import Program
 from ferrule_cpu import _native
 
 _PLAIN = (
     *("exp", "log", "sqrt", "sin", "cos", "add", "sub", "mul", "div", "maximum", "less", "where"),
-    *("matmul", "matmul_add", "glu", "scatter", "cache_write"),
+    *("matmul", "matmul_add", "scatter", "cache_write"),
+    *("expert_matmul", "expert_sum", "causal_conv"),
 )
 
 KERNELS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(_PLAIN, ()),
     **dict.fromkeys(("reduce_sum", "reduce_max", "concat", "gather"), ("axis",)),
-    **dict.fromkeys(("rms_norm", "norm_matmul", "norm_glu"), ("eps",)),
+    **dict.fromkeys(("rms_norm", "norm_matmul", "delta_net"), ("eps",)),
+    **dict.fromkeys(("glu", "expert_glu"), ("activation",)),
     **dict.fromkeys(("rope", "rope_write"), ("adjacent", "offset")),
-    "attention": ("scale", "window"),
+    **dict.fromkeys(("attention", "sink_attention"), ("scale", "window")),
     "cast": ("dtype",),
+    "hadamard": ("size",),
     "narrow": ("axis", "start", "stop"),
+    "norm_glu": ("eps", "activation"),
     "reshape": ("shape",),
+    "route": ("k", "scoring", "normalize", "scale"),
     "scan": ("body", "limit"),
     "top_k": ("k",),
     "transpose": ("axes",),
 }
 """The ops that this backend runs, with the attributes that it honours, in each kernel's order."""
+
+_NAMED = {"activation": ACTIVATIONS, "scoring": SCORINGS}
 
 
 @dataclass(frozen=True)
@@ -61,8 +70,9 @@ def run_once(
 
 
 class Lowering:
-    def __init__(self, program: Program, library: _native.Library) -> None:
+    def __init__(self, program: Program, library: _native.Library, deterministic: bool) -> None:
         self._program = program
+        self._deterministic = deterministic
         self._library = library
         self._operands: dict[Tensor, Tensor] = {}
 
@@ -72,7 +82,8 @@ class Lowering:
             if node.op.name == "scan":
                 self._loop(executor, node, node.attrs["body"])
             elif node.op.name != "reshape":
-                self._call(executor, node.op.name, node.inputs, node.outputs, _numbers(node))
+                attrs = _numbers(node) + [float(self._deterministic)] * (node.op is delta_net)
+                self._call(executor, node.op.name, node.inputs, node.outputs, attrs)
             elif not self.is_free(node):
                 self._call(executor, "copy", node.inputs, node.outputs)
         return executor
@@ -122,6 +133,8 @@ def _numbers(node: Node) -> list[float]:
             numbers.extend(value)
         elif name == "axis":
             numbers.append(value % len(node.inputs[0].shape))
+        elif name in _NAMED:
+            numbers.append(_NAMED[name].index(value))
         elif name != "dtype":  # The output has it.
             numbers.append(float(value))
     return numbers

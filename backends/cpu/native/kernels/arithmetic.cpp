@@ -1,15 +1,20 @@
 // The primitives that compute, but for matmul. Models spend little time here.
-#include <array>
 #include <cmath>
 #include <limits>
-#include <numeric>
-#include <tuple>
 
 #include "format.h"
 #include "kernel.h"
+#include "ranking.h"
 
 namespace ferrule {
 namespace {
+
+constexpr int64_t kPiece = 1024;  // Of a row, in values.
+
+template <class Function, class... In>
+void apply_each(Function function, int64_t count, uint8_t* to, const In*... from) {
+  for (int64_t i = 0; i < count; ++i) store(to + 4 * i, function(from[i]...));
+}
 
 // Stores function(inputs...) with NumPy's broadcasting. The function's types say what is loaded.
 template <class... In, class Function>
@@ -26,15 +31,22 @@ void broadcast(const Call& call, Function function) {
     }
     return x.data + 4 * at;
   };
-  [&]<size_t... I>(std::index_sequence<I...>) {
-    std::array<int64_t, sizeof...(In)> steps = {(call.in[I].width() > 1 ? 4 : 0)...};
-    parallel_rows(call.workers, out.rows(), width, [&](int64_t row, int) {
-      std::array<const uint8_t*, sizeof...(In)> from = {row_of(call.in[I], row)...};
-      uint8_t* to = out.data + 4 * row * width;
-      for (int64_t i = 0; i < width; ++i)
-        store(to + 4 * i, function(load<In>(from[I] + i * steps[I])...));
-    });
-  }(std::index_sequence_for<In...>());
+  int64_t pieces = divide_up(width, kPiece);
+  parallel_rows(call.workers, out.rows() * pieces, std::min(width, kPiece), [&](int64_t task, int) {
+    int64_t row = task / pieces, at = task % pieces * kPiece, count = std::min(kPiece, width - at);
+    // A value that stands for a whole row is repeated, so that the loop over them vectorizes.
+    int32_t repeated[sizeof...(In)][kPiece];
+    auto piece_of = [&](size_t input) -> const void* {
+      const uint8_t* from = row_of(call.in[input], row);
+      if (call.in[input].width() == width) return from + 4 * at;
+      std::fill_n(repeated[input], count, load<int32_t>(from));
+      return repeated[input];
+    };
+    [&]<size_t... I>(std::index_sequence<I...>) {
+      apply_each(function, count, out.data + 4 * (row * width + at),
+                 static_cast<const In*>(piece_of(I))...);
+    }(std::index_sequence_for<In...>());
+  });
 }
 
 template <class Function>
@@ -70,7 +82,17 @@ void reduce_axis(const Call& call, Running start, Combine combine) {
 }  // namespace
 
 KERNEL(exp) {
-  broadcast<float>(call, [](float x) { return std::exp(x); });
+  int64_t size = call.out[0].size();
+  parallel_rows(call.workers, divide_up(size, kLanes), kLanes, [&](int64_t vector, int) {
+    int64_t at = vector * kLanes;
+    Floats x = load_some(call.in[0].floats() + at, size - at), y = exp(x);
+    Ints beyond = max(x, -x) > 87.f;  // Where the vector form stops being exact.
+    if (reduce(beyond, kPlus)) [[unlikely]] {
+      for (int lane = 0; lane < kLanes; ++lane)
+        if (beyond[lane]) y[lane] = std::exp(x[lane]);
+    }
+    store_some(call.out[0].floats() + at, y, size - at);
+  });
 }
 KERNEL(log) {
   broadcast<float>(call, [](float x) { return std::log(x); });
@@ -129,18 +151,9 @@ KERNEL(reduce_max) {
 KERNEL(top_k) {
   const Operand &x = call.in[0], &out = call.out[0];
   int64_t width = x.width(), k = out.width();
-  auto* scratch =
-      reinterpret_cast<int32_t*>(call.workers.scratch(4 * width * call.workers.count()));
+  auto* keys = reinterpret_cast<int64_t*>(call.workers.scratch(8 * width * call.workers.count()));
   parallel_rows(call.workers, x.rows(), width, [&](int64_t row, int worker) {
-    const float* values = x.floats() + row * width;
-    auto rank = [&](int32_t i) {  // A NaN comes last.
-      return std::tuple(std::isnan(values[i]), std::isnan(values[i]) ? 0 : -values[i], i);
-    };
-    int32_t* order = scratch + worker * width;
-    std::iota(order, order + width, 0);
-    std::partial_sort(order, order + k, order + width,
-                      [&](int32_t a, int32_t b) { return rank(a) < rank(b); });
-    std::copy_n(order, k, out.ints() + row * k);
+    rank_largest(x.floats() + row * width, width, k, keys + worker * width, out.ints() + row * k);
   });
 }
 

@@ -14,9 +14,10 @@ namespace {
 // Calls `function` with the reader of a cache's type.
 template <class Function>
 void with_reader(Type type, const Function& function) {
-  type == Type::kF16   ? function(F16())
-  : type == Type::kF32 ? function(F32())
-                       : function(CachedQ8_0());
+  type == Type::kF16    ? function(F16())
+  : type == Type::kF32  ? function(F32())
+  : type == Type::kQ8_0 ? function(CachedQ8_0())
+                        : function(CachedQ4_0());
 }
 
 void mix(Type type, int count, Rows values, int first, int end, const Scores* weights,
@@ -37,6 +38,7 @@ class Attention {
         out_(call.out[0]),
         positions_(call.in[2].ints()),
         ends_(call.in[3].ints()),
+        sinks_(call.in.size() > 7 ? call.in[7].floats() : nullptr),
         scale_(call.attrs[0] * std::numbers::log2e),
         window_(call.attrs[1]),
         kv_heads_(keys_.shape[1]),
@@ -268,6 +270,10 @@ class Attention {
         continue;
       }
       float inverse = 1 / result.total;
+      if (sinks_) {
+        float sink = sinks_[head * group_ + i % group_] * std::numbers::log2e_v<float>;
+        inverse = 1 / (result.total + std::exp2(sink - result.peak));
+      }
       for (int64_t column = 0; column < width; ++column)
         out[column] = result.mixed()[column] * inverse;
     }
@@ -275,6 +281,7 @@ class Attention {
 
   const Operand &q_, &table_, &keys_, &values_, &out_;
   const int32_t *positions_, *ends_;
+  const float* sinks_;
   const float scale_;
   const int64_t window_, kv_heads_, page_size_, group_, partial_bytes_;
   std::vector<Run> runs_;
@@ -283,5 +290,6 @@ class Attention {
 }  // namespace
 
 KERNEL(attention) { Attention(call).run(call.workers); }
+KERNEL(sink_attention) { Attention(call).run(call.workers); }
 
 }  // namespace ferrule

@@ -56,6 +56,11 @@ class FloatProduct {
                   chunk_of(into, column, token));
   }
 
+  static void copy(const Activations& x, int64_t from, int64_t to) {
+    for (int64_t column = 0; column < x.columns; column += kChunk)
+      std::copy_n(chunk_of(x, column, from), kChunk, chunk_of(x, column, to));
+  }
+
   static void multiply(Strips panel, const Activations& x, int64_t first, int64_t count,
                        float* sums, uint8_t* scratch) {
     Strips unpacked{scratch, kChunk * sizeof(Floats)};

@@ -23,6 +23,7 @@ constexpr Format kFloatFormat = {1,
                                  FloatProduct<F>::extract,
                                  FloatProduct<F>::token_bytes,
                                  FloatProduct<F>::prepare,
+                                 FloatProduct<F>::copy,
                                  FloatProduct<F>::multiply,
                                  nullptr};
 
@@ -33,15 +34,11 @@ constexpr decltype(Format::set_grid) grid_setter() {
 }
 
 template <class F, Encode encode = nullptr>
-constexpr Format kBlockFormat = {F::kValues,
-                                 F::kBytes,
-                                 Strip<F>::decode,
-                                 encode,
-                                 Strip<F>::interleave,
-                                 Strip<F>::extract,
-                                 rounded_token_bytes,
-                                 IntProduct<F>::prepare,
-                                 IntProduct<F>::multiply,
+constexpr Format kBlockFormat = {F::kValues,           F::kBytes,
+                                 Strip<F>::decode,     encode,
+                                 Strip<F>::interleave, Strip<F>::extract,
+                                 rounded_token_bytes,  IntProduct<F>::prepare,
+                                 copy_rounded,         IntProduct<F>::multiply,
                                  grid_setter<F>()};
 
 }  // namespace
@@ -60,7 +57,8 @@ const Format& format_of(Type type) {
       return kFloatFormat<BF16>;
     case Type::kQ8_0:
       return kBlockFormat<Q8_0, CachedQ8_0::encode>;
-      BLOCKS(Q4_0);
+    case Type::kQ4_0:
+      return kBlockFormat<Q4_0, CachedQ4_0::encode>;
       BLOCKS(Q4_1);
       BLOCKS(Q5_0);
       BLOCKS(Q5_1);

@@ -46,6 +46,8 @@ struct Format {
   // The bytes of Activations that one token takes.
   int64_t (*token_bytes)(int64_t columns);
   void (*prepare)(const float* row, int64_t token, const Activations& into);
+  // Makes token `to` the same as `from`, which is prepared.
+  void (*copy)(const Activations& x, int64_t from, int64_t to);
   // Puts the products of `count` tokens, from `first` on, in sums[count][32], which are zeros.
   void (*multiply)(Strips panel, const Activations& x, int64_t first, int64_t count, float* sums,
                    uint8_t* unpacked);

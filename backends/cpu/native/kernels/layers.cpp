@@ -1,5 +1,6 @@
 // The composites that work on one token at a time, and the writes into a paged cache.
 #include "format.h"
+#include "gates.h"
 #include "kernel.h"
 #include "norm.h"
 
@@ -47,6 +48,33 @@ void write_heads(const Call& call, const Rotation* rotation) {
   });
 }
 
+// Each lane and the one `Apart` from it become their sum and their difference.
+template <int Apart, int... Lane>
+INLINE Floats butterfly(Floats x, std::integer_sequence<int, Lane...>) {
+  Floats signs{(Lane & Apart ? -1.f : 1.f)...};
+  return fma(x, signs, __builtin_shufflevector(x, x, (Lane ^ Apart)...));
+}
+
+// The fast Walsh-Hadamard transform of each `size` of `count` values.
+TILE void spread(const float* x, int64_t count, int64_t size, float* out) {
+  float factor = 1 / std::sqrt(float(size));
+  each_vector(count, [&](int64_t at, int64_t lanes) {
+    Floats values = load_some(x + at, lanes) * factor;
+    repeat<std::countr_zero(unsigned{kLanes})>([&](auto stage) {
+      if (1 << stage < size) values = butterfly<1 << stage>(values, kEachLane);
+    });
+    store_some(out + at, values, lanes);
+  });
+  for (int64_t apart = kLanes; apart < size; apart *= 2) {
+    for (int64_t at = 0; at < count; at += kLanes) {
+      if (at & apart) continue;
+      Floats a = load<Floats>(out + at), b = load<Floats>(out + at + apart);
+      store(out + at, a + b);
+      store(out + at + apart, a - b);
+    }
+  }
+}
+
 }  // namespace
 
 KERNEL(rms_norm) {
@@ -61,10 +89,19 @@ KERNEL(rms_norm) {
 KERNEL(glu) {
   const float *gate = call.in[0].floats(), *up = call.in[1].floats();
   int64_t size = call.out[0].size();
+  auto activation = Activation(call.attrs[0]);
   parallel_rows(call.workers, divide_up(size, kLanes), kLanes, [&](int64_t vector, int) {
     int64_t at = vector * kLanes, count = size - at;
-    Floats values = glu(load_some(gate + at, count), load_some(up + at, count));
+    Floats values = glu(activation, load_some(gate + at, count), load_some(up + at, count));
     store_some(call.out[0].floats() + at, values, count);
+  });
+}
+
+KERNEL(hadamard) {
+  const Operand& x = call.in[0];
+  int64_t width = x.width();
+  parallel_rows(call.workers, x.rows(), width, [&](int64_t row, int) {
+    spread(x.floats() + row * width, width, call.attrs[0], call.out[0].floats() + row * width);
   });
 }
 

@@ -1,17 +1,17 @@
-// The primitives that move values. All but gather and scatter move 4-byte words.
-#include "format.h"
-#include "kernel.h"
+// The primitives that move values. Those that take no weight types move 4-byte words.
+#include "product.h"
 
 namespace ferrule {
 namespace {
 
-// Copies `length` entries of an axis, for every index of the axes before it.
+// Decodes `length` entries of an axis, for every index of the axes before it.
 void copy_range(Workers& workers, int axis, const Operand& from, int64_t from_start,
                 const Operand& to, int64_t to_start, int64_t length) {
+  const Format& format = format_of(from.type);
   int64_t inner = to.span(axis + 1, to.rank);
   parallel_rows(workers, to.span(0, axis), length * inner, [&](int64_t outer, int) {
-    std::copy_n(from.ints() + (outer * from.shape[axis] + from_start) * inner, length * inner,
-                to.ints() + (outer * to.shape[axis] + to_start) * inner);
+    format.decode(from.data + format.bytes((outer * from.shape[axis] + from_start) * inner),
+                  length * inner, to.floats() + (outer * to.shape[axis] + to_start) * inner);
   });
 }
 
@@ -59,8 +59,12 @@ KERNEL(gather) {
     int64_t row = at / count * length + indices.ints()[at % count];
     float* out = call.out[0].floats() + at * inner;
     if (!table.packed) return format.decode(table.data + row * bytes, inner, out);
-    Strips panel = format.panel(table, row / kPanelRows);
-    format.extract(panel[row % kPanelRows / kLanes], row % kLanes, inner, out);
+    int64_t width = table.width(), height = table.shape[table.rank - 2];
+    for (int64_t i = 0; i < inner / width; ++i) {
+      auto [matrix, own] = std::div(row * (inner / width) + i, height);
+      Strips panel = format.panel(matrix_at(table, matrix), own / kPanelRows);
+      format.extract(panel[own % kPanelRows / kLanes], own % kLanes, width, out + i * width);
+    }
   });
 }
 

@@ -1,4 +1,4 @@
-// The types that can be read a vector at a time where they lie: floats, and Q8_0 in a cache.
+// The types that can be read a vector at a time where they lie: floats, and a cache's blocks.
 #pragma once
 
 #include <cmath>
@@ -29,10 +29,14 @@ struct BF16 {
 // Reads no further than the row's end: lanes past `count` are zeros.
 template <class F>
 INLINE Floats vector_some(const uint8_t* row, int64_t at, uint64_t count) {
-  if (count >= kLanes) return F::vector(row, at);
-  uint8_t padded[kLanes * F::kBytes] = {};
-  std::memcpy(padded, row + at * F::kBytes, count * F::kBytes);
-  return F::vector(padded, 0);
+  if constexpr (requires { F::kBytes; }) {  // Whole blocks never end inside a vector.
+    if (count < kLanes) {
+      uint8_t padded[kLanes * F::kBytes] = {};
+      std::memcpy(padded, row + at * F::kBytes, count * F::kBytes);
+      return F::vector(padded, 0);
+    }
+  }
+  return F::vector(row, at);
 }
 
 template <class F>
@@ -72,10 +76,24 @@ struct CachedQ8_0 {
   }
 };
 
-// Whole blocks never end inside a vector.
-template <>
-INLINE Floats vector_some<CachedQ8_0>(const uint8_t* row, int64_t at, uint64_t) {
-  return CachedQ8_0::vector(row, at);
-}
+struct CachedQ4_0 {
+  static INLINE Floats vector(const uint8_t* row, uint64_t at) {
+    const uint8_t* block = row + at / 32 * 18;
+    Ints codes = load_i8(block + 2 + at % 16) >> int(at % 32 / 16 * 4) & 15;
+    return to_floats(codes - 8) * splat_f16(block);
+  }
+
+  // The same bytes as the gguf package's quantizer: the first of the largest values becomes -8.
+  static void encode(const float* values, int64_t count, uint8_t* to) {
+    auto size = [](float value) { return std::bit_cast<int32_t>(value) & 0x7FFFFFFF; };
+    for (; count > 0; count -= 32, values += 32, to += 18) {
+      float scale = *std::ranges::max_element(values, values + 32, {}, size) / -8;
+      float inverse = std::abs(scale) > 1e-36f ? 1 / scale : 0;
+      store(to, float_to_half(scale));
+      auto code = [&](int i) { return std::clamp(int32_t(values[i] * inverse + 8.5f), 0, 15); };
+      for (int i = 0; i < 16; ++i) to[2 + i] = code(i) | code(i + 16) << 4;
+    }
+  }
+};
 
 }  // namespace ferrule

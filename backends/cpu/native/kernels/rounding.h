@@ -44,6 +44,12 @@ inline int64_t rounded_token_bytes(int64_t columns) {
   return round_up(columns / kSlab, kChunkSlabs) * sizeof(Rounded) + sizeof(Outliers);
 }
 
+inline void copy_rounded(const Activations& x, int64_t from, int64_t to) {
+  for (int64_t slab = 0; slab < x.columns / kSlab; slab += kChunkSlabs)
+    std::copy_n(rounded_at(x, slab, from), kChunkSlabs, rounded_at(x, slab, to));
+  outliers_of(x, to) = outliers_of(x, from);
+}
+
 // Magnitudes are compared as integers, so that a NaN wins and reaches the result.
 INLINE int32_t magnitude(float value) { return std::bit_cast<int32_t>(value) & 0x7FFFFFFF; }
 

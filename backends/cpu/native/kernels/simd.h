@@ -65,6 +65,14 @@ INLINE void store_some(float* to, Floats values, uint64_t count) {
   std::memcpy(to, &values, count * sizeof(float));
 }
 
+// Calls body(index, lanes that count) for each vector of a row. Only the tail tests its length.
+template <class Body>
+INLINE void each_vector(int64_t width, Body body) {
+  int64_t at = 0;
+  for (; at + kLanes <= width; at += kLanes) body(at, kLanes);
+  if (at < width) body(at, width - at);
+}
+
 INLINE uint16_t float_to_half(float value) {
   uint16_t halves[kLanes];
   store_f16(halves, splat(value));
@@ -107,8 +115,6 @@ INLINE Floats exp(Floats x) {
   }
   return x < -87.f ? Floats{} : series * Floats((n + 127) << 23);
 }
-
-INLINE Floats glu(Floats gate, Floats up) { return gate / (1.f + exp(-gate)) * up; }
 
 // Calls `function` with each of 0 to Count - 1. Unlike a loop, this is unrolled early enough for
 // the compiler to keep an array of accumulators in registers. The caller must be a TILE.
