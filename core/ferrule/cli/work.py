@@ -4,7 +4,8 @@ import math
 
 from ferrule import ir
 from ferrule.compiler.prune import prune_rows
-from ferrule.engine.graphs import CacheLayout, load_network, step_graph
+from ferrule.engine.cache import CacheLayout
+from ferrule.engine.graphs import load_network, step_graph
 from ferrule.weights import Checkpoint
 
 
@@ -18,4 +19,7 @@ def prefill_multiply_adds(checkpoint: Checkpoint, tokens: int) -> int:
             x, w = node.inputs
             rows, *rest = x.type.bounds
             total += (tokens if rows > 1 else 1) * math.prod(rest) * w.type.bounds[-2]
+        elif node.op in (ir.expert_matmul, ir.expert_sum):
+            (rows, slots), w = node.inputs[1].type.bounds, node.inputs[-1]
+            total += (tokens if rows > 1 else 1) * slots * math.prod(w.type.bounds[1:])
     return total

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ferrule.engine.graphs import load_network, step_graph
 from ferrule import ir
 from ferrule.engine.cache import PAGE_SIZE, STATES, cache_layout, entry_bytes
+from ferrule.engine.graphs import load_network, step_graph
 from ferrule.engine.options import LoadOptions
 from ferrule.ir import Graph, Weight
 from ferrule.weights import Checkpoint

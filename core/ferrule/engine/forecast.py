@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ferrule.engine.cache import entry_bytes
-from ferrule.engine.offload import Split, current, layer_of
+from ferrule.engine.offload import current, layer_of
 from ferrule.engine.survey import Choice, Survey
 from ferrule.ir import Graph, Weight
 from ferrule.plugin import DeviceInfo, GroupInfo, Need

@@ -44,7 +44,9 @@ class CompileOptions:
 
     @property
     def for_devices(self) -> DeviceOptions:
-        return DeviceOptions(self.threads, self.deterministic, unfused=frozenset(self.unfused or ()))
+        return DeviceOptions(
+            self.threads, self.deterministic, unfused=frozenset(self.unfused or ())
+        )
 
 
 @dataclass(frozen=True)

@@ -105,7 +105,9 @@ class Runner:
             rows += range(len(tokens) - chunk.outputs, len(tokens))
             sequences += [index] * chunk.count
             positions += span
-            ends += range(span.start + 1, span.stop + 1) if self._causal else [span.stop] * len(span)
+            ends += (
+                range(span.start + 1, span.stop + 1) if self._causal else [span.stop] * len(span)
+            )
         columns = np.array([tokens, sequences, positions, ends], np.int32)
         inputs = dict(zip(("tokens", "sequences", "positions", "ends"), columns, strict=True))
         for dim, pages in self._pages.items():
@@ -131,12 +133,16 @@ class Runner:
     def _plan(self, tokens: int, outputs: int, selects: bool) -> Plan:
         network, key = self._network, (tokens, outputs, selects)
         assert network
-        return self._scheduler.plan(key, lambda: self._paged(step_graph(network, self._layout, *key)))
+        return self._scheduler.plan(
+            key, lambda: self._paged(step_graph(network, self._layout, *key))
+        )
 
     def _feature_plan(self, tokens: int) -> Plan:
         network, layout = self._network, self._layout
         assert network
-        return self._scheduler.plan(tokens, lambda: self._paged(feature_graph(network, layout, tokens)))
+        return self._scheduler.plan(
+            tokens, lambda: self._paged(feature_graph(network, layout, tokens))
+        )
 
     def _paged(self, graph: Graph) -> Graph:
         """The first graph shows which pools there are, and they get their lengths before it is

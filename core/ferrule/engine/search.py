@@ -116,7 +116,9 @@ class Search:
         except BackendError:
             return False
 
-    def _sharings(self, devices: tuple[DeviceInfo, ...], layers: int, experts: int) -> Iterator[Split]:
+    def _sharings(
+        self, devices: tuple[DeviceInfo, ...], layers: int, experts: int
+    ) -> Iterator[Split]:
         given = self._survey.devices
         yield (split := self._survey.split(devices, layers)._replace(experts=experts))
         if layers and len(devices) > 1 and not given.shares:

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from ferrule.engine.cache import CacheLayout, cache_layout
 from ferrule.engine.devices import Devices
 from ferrule.engine.graphs import can_select, step_graph
-from ferrule.engine.cache import CacheLayout, cache_layout
 from ferrule.engine.offload import Offload, Split
 from ferrule.engine.options import LoadOptions
 from ferrule.engine.runner import plan_keys

@@ -22,7 +22,9 @@ class _Pool(NamedTuple):
 
 
 class Residence:
-    def __init__(self, info: DeviceInfo, device: Device, advice: str = "", unfused: Collection[str] = ()) -> None:
+    def __init__(
+        self, info: DeviceInfo, device: Device, advice: str = "", unfused: Collection[str] = ()
+    ) -> None:
         self.info = info
         self.device = device
         self.blame = Blame(info, advice)

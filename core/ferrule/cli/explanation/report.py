@@ -1,4 +1,4 @@
-"""The facts about a model's two plans, as the tables that both the text and the page show."""
+"""The facts about a model's plans, as the tables that both the text and the page show."""
 
 from __future__ import annotations
 
@@ -9,10 +9,12 @@ from dataclasses import dataclass
 from ferrule.cli.explanation import memory
 from ferrule.cli.terminal import size
 from ferrule.compiler.fuse import FUSIONS
+from ferrule.engine.cache import cache_layout
 from ferrule.engine.fit import Fit
-from ferrule.engine.graphs import cache_layout, can_select, step_graph
+from ferrule.engine.graphs import can_select, step_graph
 from ferrule.engine.offload import layer_of
 from ferrule.ir import Node, Tensor, Weight
+from ferrule.nn import Network
 from ferrule.plugin import DeviceInfo
 from ferrule.scheduler.outline import Outline, Stage
 from ferrule.weights import Checkpoint
@@ -50,7 +52,9 @@ def explain(checkpoint: Checkpoint, fitted: Fit) -> Report:
     """Allocates nothing on any device, so it also explains a model that does not fit."""
     network, scheduler, options = fitted.network, fitted.scheduler, fitted.options
     layout = cache_layout(network, options)
-    tokens = {"decode": 1, "prefill": options.prefill_chunk}
+    tokens = {"decode": 1, "prefill": layout.chunk}
+    if not isinstance(network, Network):
+        del tokens["decode"]
     selects = can_select(network, layout, scheduler, 1)
     graphs = (step_graph(network, layout, count, 1, selects) for count in tokens.values())
     outlines = scheduler.outline(*graphs)

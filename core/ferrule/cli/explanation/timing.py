@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from ferrule.cli.explanation.report import Table, counted
-from ferrule.engine.graphs import cache_layout
+from ferrule.engine.cache import cache_layout
 from ferrule.engine.options import LoadOptions
 from ferrule.engine.runner import Chunk, Runner, Tokens
-from ferrule.nn import Network
+from ferrule.ir import Array
+from ferrule.nn import Encoder, Network
 from ferrule.scheduler import Scheduler
 from ferrule.scheduler.trace import Span, Trace
 
@@ -28,19 +29,23 @@ class Step:
     spans: Sequence[Span]
 
 
-def record(network: Network, scheduler: Scheduler, options: LoadOptions) -> list[Step]:
+def record(network: Encoder, scheduler: Scheduler, options: LoadOptions) -> list[Step]:
     """One full chunk of prompt and then greedy decoding, as far as the context has room."""
     layout = cache_layout(network, options)
-    runner = Runner(network, scheduler, layout, options.prefill_chunk)
-    decoded = min(DECODE_STEPS, layout.context // 2)
-    prompt = min(options.prefill_chunk, layout.context - decoded)
+    runner = Runner(network, scheduler, layout)
+    causal = isinstance(network, Network)
+    decoded = min(DECODE_STEPS, layout.context // 2) if causal else 0
+    prompt = min(layout.chunk, layout.context - decoded)
+
+    def advance(chunks: list[Chunk]) -> dict[str, Array]:
+        return runner.run(chunks, select=True) if causal else {"logits": runner.features(chunks)}
 
     def run() -> list[Step]:
         sequence, steps = Tokens([at % network.vocabulary for at in range(prompt)]), []
         for name, count in (("prefill", prompt), *[("decode", 1)] * decoded):
             trace = scheduler.trace = Trace()
             start = time.perf_counter()
-            found = runner.run([Chunk(sequence, count, 1)], select=True)
+            found = advance([Chunk(sequence, count, 1)])
             steps.append(Step(name, count, start, time.perf_counter() - start, trace.spans))
             sequence.ids.append(
                 int(found["ids"][0, 0] if "ids" in found else found["logits"].argmax())
