@@ -22,6 +22,9 @@ RARE_TYPES = (
 )
 """The default selection has few cases of each. They differ from the rest only in their decoding."""
 
+FINE_CACHES = ir.F32, ir.F16, ir.Q8_0
+"""The cache types but q4_0, of which the default selection has fewer cases, for the same reason."""
+
 
 class Mismatch(Exception):
     """The backend broke the contract, or gave a wrong value."""
@@ -56,8 +59,18 @@ class Family:
     axes: Mapping[str, Sequence[Any]]
     rare: tuple[Any, ...] | None = None
     """With these values of the later axes, the default selection has `RARE_TYPES` on the first."""
+    picks: Sequence[tuple[Any, ...]] | None = None
+    """The default selection, where a pairwise one would cost too much."""
 
     def cases(self) -> Iterator[Case]:
+        selection = self._covering() if self.picks is None else self.picks
+        for choice in itertools.product(*self.axes.values()):
+            chosen = dict(zip(self.axes, choice, strict=True))
+            labels = "-".join(itertools.starmap(_label, chosen.items()))
+            name = f"{self.name}/{labels}" if labels else self.name
+            yield Case(name, self._check(name, chosen), choice in selection)
+
+    def _covering(self) -> list[tuple[Any, ...]]:
         usual = [[x for x in values if x not in RARE_TYPES] for values in self.axes.values()]
         covering = [
             tuple(values[i] for values, i in zip(usual, places, strict=True))
@@ -65,11 +78,7 @@ class Family:
         ]
         if self.rare is not None:
             covering += ((dtype, *self.rare) for dtype in RARE_TYPES)
-        for choice in itertools.product(*self.axes.values()):
-            chosen = dict(zip(self.axes, choice, strict=True))
-            labels = "-".join(itertools.starmap(_label, chosen.items()))
-            name = f"{self.name}/{labels}" if labels else self.name
-            yield Case(name, self._check(name, chosen), choice in covering)
+        return covering
 
     def _check(self, name: str, chosen: Mapping[str, Any]) -> Callable[[Target], None]:
         return lambda target: self.build(seeded(name), **chosen).check(target)

@@ -58,6 +58,13 @@ def layer_weight(
     return _scaled(dtype, shape, blocks, scales)
 
 
+def layer_stack(
+    rng: np.random.Generator, dtype: DType, count: int, rows: int, columns: int, gain: float = 1
+) -> Weight:
+    flat = layer_weight(rng, dtype, count * rows, columns, gain)
+    return Weight("w", dtype, (count, rows, columns), flat.data)
+
+
 def _random_blocks(rng: np.random.Generator, dtype: DType, shape: tuple[int, ...]) -> Array:
     count = dtype.nbytes(shape) // dtype.block_bytes
     return rng.integers(0, 256, (count, dtype.block_bytes), np.uint8)

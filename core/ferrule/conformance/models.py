@@ -8,12 +8,12 @@ import numpy as np
 from numpy.random import Generator
 
 from ferrule import ir
-from ferrule.conformance.case import Family
+from ferrule.conformance.case import FINE_CACHES, Family
 from ferrule.conformance.draws import layer_weight, normal
 from ferrule.conformance.trial import Step, Trial
-from ferrule.engine.graphs import PAGE_SIZE, CacheLayout, step_graph
+from ferrule.engine.cache import PAGE_SIZE, CacheLayout
+from ferrule.engine.graphs import step_graph
 from ferrule.ir import DType, Weight
-from ferrule.ir.dtypes import WRITABLE
 from ferrule.models.llama import llama as build_llama
 from ferrule.nn import Network, Settings, Weights
 
@@ -100,4 +100,6 @@ def llama(rng: Generator, weights: DType, cache: DType) -> Trial:
 
 _WEIGHTS = ir.F32, ir.F16, ir.Q8_0, ir.Q4_0, ir.Q4_K
 
-FAMILIES = [Family("model/llama", llama, {"weights": _WEIGHTS, "cache": WRITABLE})]
+# One q4_0 code that rounds the other way moves a key by a third of its size. No bound on the logits
+# both allows that and catches a fault, so that cache is checked only op by op.
+FAMILIES = [Family("model/llama", llama, {"weights": _WEIGHTS, "cache": FINE_CACHES})]

@@ -9,7 +9,7 @@ import numpy as np
 
 from ferrule import ir
 from ferrule.conformance.draws import normal
-from ferrule.engine.graphs import PAGES
+from ferrule.engine.cache import PAGES
 from ferrule.ir import Array
 
 PER_TOKEN = ("q", "sequences", "positions", "ends")
@@ -28,6 +28,8 @@ class PagedBatch:
     page_size: int = 16
     window: int = 0
     causal: bool = True
+    sinks: tuple[float, ...] = ()
+    """Repeated over the heads. With any, the op is `sink_attention`."""
 
     @property
     def scale(self) -> float:
@@ -91,9 +93,11 @@ class PagedBatch:
         q = ir.input("q", (tokens, self.kv_heads * self.group, self.key_width))
         sequences, positions, ends = (ir.input(name, [tokens], ir.I32) for name in PER_TOKEN[1:])
         table, (keys, values) = ir.input("table", table_shape, ir.I32), pools
-        out = ir.attention(
-            q, sequences, positions, ends, table, keys, values, scale=self.scale, window=self.window
-        )
+        inputs = [q, sequences, positions, ends, table, keys, values]
+        if self.sinks:
+            inputs.append(ir.constant(np.resize(np.array(self.sinks, float), q.type.bounds[1])))
+        op = ir.sink_attention if self.sinks else ir.attention
+        (out,) = op.apply(inputs, {"scale": self.scale, "window": self.window})
         return ir.Graph({"out": out})
 
 

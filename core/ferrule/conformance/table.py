@@ -33,7 +33,7 @@ A cell counts the cases that ran natively, ran decomposed, or were declined.
 
 ## Support by weight type
 
-The cases of `matmul`, its fusions, `gather` and `cast` that have the type.
+The cases of the products, their fusions, `gather` and `cast` that have the type.
 
 {types}
 
@@ -56,7 +56,7 @@ def page(reports: Mapping[str, Report]) -> str:
         )
         return [f"`{title}`", *map(_cell, chosen)]
 
-    weighted = "op/(matmul|norm_matmul|norm_glu|matmul_add|gather|cast)/(.*[/x])?"
+    weighted = r"op/(\w*matmul\w*|\w+_glu|expert_sum|gather|cast)/(.*[/x])?"
     return _PAGE.format(
         backends=" ".join(reports),
         ops=_table(["Op", *reports], (row(name, f"op/{name}/") for name in sorted(OPS))),

@@ -3,183 +3,34 @@ op's inputs and from the roundings that a backend is allowed; none is fitted to 
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from ferrule import ir
-from ferrule.ir import F16, F32, I32, Q8_0, Array, DType, Graph, Node, Tensor
-from ferrule.ir.tensor import OPS
-
-ULP = 2.0**-23
-"""One step of a float32, relative to its value."""
-TINY = 2.0**-126
-"""Anything smaller is subnormal, and may be flushed to zero."""
-HALF = 2.0**-10
-"""One step of a float16. A whole step, since a GPU may round toward zero."""
-HALF_TINY = 2.0**-24
-INT8 = 1 / 127
-"""One step of an int8, relative to the largest value in its block."""
-BLOCK = 32
-
-_SPREAD = 4
-"""Many independent roundings stay within this many times the root of their summed squared bounds.
-That is about 7 standard deviations."""
+from ferrule.conformance.bounds import caches, gates, products, recurrent
+from ferrule.conformance.bounds.floats import HALF, INT8, TINY, ULP, Use, norming, peaks, summing
+from ferrule.ir import F16, I32, Q8_0, Array, DType, Graph, Node, Tensor
 
 _WHOLE_F32 = 1024 * ULP
 
 Allow = Callable[[Tensor], Array]
 
 
-@dataclass(frozen=True)
-class Use:
-    """One output of a node, with the reference's values in float64."""
-
-    node: Node
-    arguments: list[Array]
-    result: Array
-    index: int
-
-
-def _meaning(name: str, *arguments: Array, **attrs: Any) -> Array:
-    reference = OPS[name].evaluate
-    assert reference
-    return np.asarray(reference(*arguments, **attrs))
-
-
-def _peaks(x: Array, block: int = BLOCK) -> Array:
-    """For each value, the largest magnitude in its block."""
-    blocks = np.abs(x).reshape(*x.shape[:-1], x.shape[-1] // block, block)
-    return np.asarray(blocks.max(-1).repeat(block, -1))
-
-
-def _summing(terms: int) -> float:
-    """The error of a float32 sum in any order, relative to the sum of the magnitudes."""
-    return (4 + math.sqrt(terms)) * ULP
-
-
-def _dot(a: Array, b: Array) -> Array:
-    return np.asarray(a @ b.swapaxes(-1, -2))
-
-
-def _scattered(errors: Array, w: Array) -> Array:
-    """What independent `errors` of a row add to its products with the rows of `w`."""
-    return np.asarray(np.minimum(_dot(errors, w), _SPREAD * np.sqrt(_dot(errors**2, w**2))))
-
-
-def _product(x: Array, w: Array, dtype: DType, inherited: float = 0) -> Array:
-    """`inherited` is the relative error that `x` comes with."""
-    x, w = np.abs(x), np.abs(w)
-    rounding = 2 * HALF * x + HALF_TINY * (x > 0)  # Once for x, and once for the decoded weight.
+def _decoding(values: Array, dtype: DType) -> Array:
     if dtype.quantized:
-        # A kernel may multiply by the codes and take the zero or minimum off afterwards, so an
-        # error counts against the weights' range and not against the one weight.
-        w = _peaks(w)
-        rounding += np.minimum(_peaks(x) * INT8 / 2, x)
-    allowed = (_summing(x.shape[-1]) + inherited) * _dot(x, w)
-    return allowed + _scattered(rounding, w) if dtype is F16 or dtype.quantized else allowed
+        return 8 * ULP * peaks(values, dtype.block)
+    return np.asarray(np.abs(values) * (ULP if dtype is I32 else 0))
 
 
-def _norm(width: int) -> float:
-    """Half of the sum's error, then a root, two divisions and a product."""
-    return _summing(width) / 2 + 12 * ULP
-
-
-def _normed_product(use: Use, index: int) -> tuple[Array, Array]:
-    x, gain, *weights = use.arguments
-    normed = _meaning("rms_norm", x, gain, **use.node.attrs)
-    w, dtype = weights[index], use.node.inputs[2 + index].dtype
-    return _dot(normed, w), _product(normed, w, dtype, _norm(len(gain)))
-
-
-def _gate(gate: Array, up: Array) -> Array:
-    result = np.abs(_meaning("glu", gate, up))
-    return np.asarray((10 + 2 * np.abs(gate)) * ULP * result + 4 * TINY * np.abs(gate * up))
-
-
-def _norm_glu(use: Use) -> Array:
-    (gate, gate_error), (up, up_error) = _normed_product(use, 0), _normed_product(use, 1)
-    silu = np.abs(_meaning("glu", gate, np.ones(())))
-    steepest = 1.1
-    inherited = steepest * gate_error * (np.abs(up) + up_error) + silu * up_error
-    return np.asarray(inherited + _gate(gate, up))
-
-
-def _matmul_add(use: Use) -> Array:
-    x, residual, w = use.arguments
-    # The residual may be where the sum starts.
-    return _product(x, w, use.node.inputs[2].dtype) + _summing(x.shape[-1]) * np.abs(residual)
-
-
-def _rotation(x: Array, cos: Array, sin: Array, attrs: Mapping[str, Any]) -> Array:
-    terms = _meaning("rope", x, cos, 0 * sin, **attrs), _meaning("rope", x, 0 * cos, sin, **attrs)
-    return np.asarray(2 * ULP * (np.abs(terms[0]) + np.abs(terms[1])))
-
-
-def _storing(x: Array, dtype: DType) -> Array:
-    if dtype is Q8_0:  # A step of the code, and a step of the scale.
-        return _peaks(x) * (INT8 + 2 * HALF) + 127 * HALF_TINY
-    return np.abs(x) * HALF + HALF_TINY if dtype is F16 else np.zeros(x.shape)
-
-
-def _update(use: Use) -> Array:
-    """The op itself puts each row's allowance in its place, and leaves the other rows none."""
-    name, dtype = use.node.op.name, use.node.inputs[0].dtype
-    untouched = np.zeros(use.result.shape)
-    if name == "scatter":
-        _, indices, rows = use.arguments
-        return _meaning(name, untouched, indices, _storing(rows, dtype))
-    _, x, slots, *angles = use.arguments
-    allowed = _storing(x, dtype)
-    if angles:
-        cos, sin = angles
-        turned = _meaning("rope", x, cos, sin, **use.node.attrs)
-        allowed = _storing(turned, dtype) + _rotation(x, cos, sin, use.node.attrs)
-    return _meaning("cache_write", untouched, allowed, slots)
-
-
-def _attention(use: Use) -> Array:
-    q, sequences, positions, ends, table, keys, values = use.arguments
-    scale, window = use.node.attrs["scale"], use.node.attrs["window"]
-    _, kv_heads, page_size, width = keys.shape
-    # Twice: a q8_0 pool is rounded again as it is decoded.
-    half = 0 if all(pool.dtype is F32 for pool in use.node.inputs[5:]) else 2 * HALF
-    allowed = np.zeros(use.result.shape)
-    for sequence in np.unique(sequences[ends > 0]):
-        rows = np.flatnonzero(sequences == sequence)
-        at = np.arange(ends[rows].max())
-        seen = (at < ends[rows, None]) & ((at > positions[rows, None] - window) | (not window))
-        places = table[sequence, at // page_size], slice(None), at % page_size
-        k, v = (np.nan_to_num(pool[places]).swapaxes(0, 1)[:, None] for pool in (keys, values))
-        grouped = q[rows].swapaxes(0, 1).reshape(kv_heads, -1, len(rows), width) * scale
-        scores = np.where(seen, _dot(grouped, k), -1e300)
-        scores -= scores.max(-1, keepdims=True)
-        weights = np.exp(scores) * seen
-        weights /= np.maximum(weights.sum(-1, keepdims=True), 1)
-        # A score's error is the relative error of its weight, to which exp and the sum add.
-        drift = _summing(width) * _dot(np.abs(grouped), np.abs(k))
-        drift += half * _scattered(np.abs(grouped), np.abs(k))
-        errors = weights * (np.expm1(drift) + (6 - 2 * scores) * ULP + _summing(len(at)))
-        # It moves the result by its share of the distance to that key's value.
-        moved = errors @ np.abs(v) + errors.sum(-1, keepdims=True) * np.abs(weights @ v)
-        moved += half * (weights @ np.abs(v))
-        allowed[rows] = moved.reshape(q.shape[1], len(rows), -1).swapaxes(0, 1)
-    return allowed
-
-
-def _decoding(use: Use) -> Array:
-    dtype = use.node.inputs[0].dtype
-    if dtype.quantized:
-        return 8 * ULP * _peaks(use.result, dtype.block)
-    return np.asarray(np.abs(use.result) * (ULP if dtype is I32 else 0))
+def _concat(use: Use) -> Array:
+    parts = map(_decoding, use.arguments, (part.dtype for part in use.node.inputs))
+    return np.concatenate([*parts], use.node.attrs["axis"])
 
 
 def _reduce_sum(use: Use) -> Array:
     (x,), axis = use.arguments, use.node.attrs["axis"]
-    return np.asarray(_summing(x.shape[axis]) * np.abs(x).sum(axis, keepdims=True))
+    return np.asarray(summing(x.shape[axis]) * np.abs(x).sum(axis, keepdims=True))
 
 
 def _steps(count: float) -> Callable[[Use], Array]:
@@ -196,10 +47,7 @@ class Tolerance:
 
 TOLERANCES = (
     Tolerance(
-        (
-            *("reshape", "transpose", "narrow", "concat"),
-            *("maximum", "less", "where", "reduce_max", "top_k"),
-        ),
+        ("reshape", "transpose", "narrow", "maximum", "less", "where", "reduce_max", "top_k"),
         "Exact, as is every i32 result",
         "They only move or choose values",
         _steps(0),
@@ -228,8 +76,9 @@ TOLERANCES = (
         ("cast", "gather"),
         "From floats, exact. From i32, 1 ULP. From a block format, 8 ULP of the block's largest",
         "The scales may be multiplied in any order",
-        _decoding,
+        lambda use: _decoding(use.result, use.node.inputs[0].dtype),
     ),
+    Tolerance(("concat",), "`cast`'s, for each part", "It decodes its parts", _concat),
     Tolerance(
         ("reduce_sum",),
         "4 + sqrt(n) ULP of the sum of the n magnitudes",
@@ -241,46 +90,92 @@ TOLERANCES = (
         "f32 and bf16: as a sum. f16: also 2 f16 steps of each term. Block formats: also half an "
         "int8 step of each activation",
         "Tensor cores take f16; integer dot products take int8 activations in blocks of 32",
-        lambda use: _product(use.arguments[0], use.arguments[1], use.node.inputs[1].dtype),
+        lambda use: products.product(use.arguments[0], use.arguments[1], use.node.inputs[1].dtype),
     ),
     Tolerance(
         ("rms_norm",),
         "14 + sqrt(n) / 2 ULP",
         "The root of a sum, then divisions",
-        lambda use: _norm(use.result.shape[-1]) * np.abs(use.result),
+        lambda use: norming(use.result.shape[-1]) * np.abs(use.result),
+    ),
+    Tolerance(
+        ("hadamard",),
+        "As a sum of `size` terms, and 2 ULP",
+        "Butterflies or a matrix, and a rounded scale",
+        products.hadamard,
     ),
     Tolerance(
         ("glu",),
-        "10 + 2 abs(gate) ULP",
-        "An `exp` and a division",
-        lambda use: _gate(*use.arguments),
+        "silu and sigmoid: 10 + 2 abs(gate) ULP. clamped: 12 + 6 abs(gate) ULP. gelu: 10 ULP, and "
+        "8 ULP of gate * up. normal: 32 ULP of up",
+        "An `exp` and a division. 1 + tanh and 1 + erf cancel, so their errors are absolute",
+        lambda use: gates.gate(use.arguments[0], use.arguments[1], **use.node.attrs),
     ),
     Tolerance(
         ("rope",),
         "2 ULP of the two terms",
         "Two products and a sum, fused or not",
-        lambda use: _rotation(use.arguments[0], use.arguments[1], use.arguments[2], use.node.attrs),
+        lambda use: caches.rotation(*use.arguments, **use.node.attrs),
     ),
     Tolerance(
         ("scatter", "cache_write", "rope_write"),
-        "f32: exact. f16 and q8_0: one step. `rope_write` adds `rope`'s. Other rows: exact",
-        "Either direction of rounding",
-        _update,
+        "f32: exact. f16 and q8_0: one step. q4_0: the nearest code, or either within 1/64 of a "
+        "step of a tie. `rope_write` adds `rope`'s. Other rows: exact",
+        "Either direction of rounding, of a value or of its block's scale",
+        caches.update,
     ),
     Tolerance(
-        ("attention",),
+        ("attention", "sink_attention"),
         "f32 pools: two sums and an `exp`. Other pools: also 2 f16 steps of each term of both sums",
         "Tensor cores take queries, keys, probabilities and values in f16",
-        _attention,
+        caches.attention,
+    ),
+    Tolerance(
+        ("route",),
+        "Ids: exact. Weights: 12 + 3 abs(exponent) ULP, and the error of each divisor's sum",
+        "An `exp` and divisions. No case has unequal sums of score and bias within 2^-16",
+        gates.route,
+    ),
+    Tolerance(
+        ("expert_matmul",),
+        "`matmul`'s",
+        "One product for each slot",
+        lambda use: products.expert_product(use, 0)[1],
+    ),
+    Tolerance(
+        ("expert_sum",),
+        "`matmul`'s, over the terms of all the slots",
+        "A slot's weight may come before or after its product",
+        products.expert_sum,
+    ),
+    Tolerance(
+        ("causal_conv",),
+        "A sum of the taps, through `glu`. The state: exact",
+        "The state is a copy of inputs",
+        recurrent.causal_conv,
+    ),
+    Tolerance(
+        ("delta_net",),
+        "Each token adds about 50 + 2 sqrt(key width) ULP of a column's length, which decays with "
+        f"the state, and 2 ULP of the sum of the last {recurrent.CHUNK} decays' logarithms",
+        "Float32 throughout. A chunked form takes differences of running sums of the logarithms",
+        recurrent.delta_net,
     ),
     Tolerance(
         ("norm_matmul",),
         "`matmul`'s and `rms_norm`'s",
         "It means its parts",
-        lambda use: _normed_product(use, use.index)[1],
+        lambda use: products.normed_product(use, use.index)[1],
     ),
-    Tolerance(("norm_glu",), "`norm_matmul`'s, through `glu`", "It means its parts", _norm_glu),
-    Tolerance(("matmul_add",), "`matmul`'s, with one more term", "It means its parts", _matmul_add),
+    Tolerance(
+        ("norm_glu",), "`norm_matmul`'s, through `glu`", "It means its parts", products.norm_glu
+    ),
+    Tolerance(
+        ("expert_glu",), "`matmul`'s, through `glu`", "It means its parts", products.expert_glu
+    ),
+    Tolerance(
+        ("matmul_add",), "`matmul`'s, with one more term", "It means its parts", products.matmul_add
+    ),
     Tolerance(
         ("scan",),
         "As a whole graph in f32",
@@ -313,7 +208,7 @@ def by_op(values: Mapping[Tensor, Array]) -> Allow:
 
 def overall(graph: Graph, values: Mapping[Tensor, Array]) -> Allow:
     """A whole graph is a few dozen ops deep, and its coarsest rounding decides its error."""
-    weights = {node.inputs[1].dtype for node in graph.nodes if node.op is ir.matmul}
+    weights = {w.dtype for node in graph.nodes for w in node.inputs[node.op.matrices]}
     pools = {pool.dtype for pool in graph.states.values()}
     share = _WHOLE_F32
     if any(dtype.quantized for dtype in weights):

@@ -67,6 +67,8 @@ class DType:
             return stored.astype(np.float32) if self is F16 else stored
         if self is BF16:  # The upper half of a float32.
             return (data.view(np.uint16).astype(np.uint32) << 16).view(np.float32).reshape(shape)
+        if not data.size:
+            return np.zeros(shape, np.float32)
         import gguf  # Slow to import, and few quantized files need it to run.
 
         blocks = data.reshape(-1, self.block_bytes)
@@ -77,6 +79,8 @@ class DType:
         """`values` as flat bytes. Only the types in `WRITABLE` are sure to have an encoder."""
         if self in _NUMPY:
             return np.ascontiguousarray(values, _NUMPY[self]).reshape(-1).view(np.uint8)
+        if not values.size:
+            return np.zeros(0, np.uint8)
         import gguf
 
         blocks = np.ascontiguousarray(values, np.float32).reshape(-1, values.shape[-1])

@@ -1,9 +1,17 @@
 """The second level: each op by itself, over types, awkward shapes and extreme values."""
 
-from ferrule.conformance.ops import attention, elementwise, layers, loops, movement, products, rows
-
-FAMILIES = tuple(
-    family
-    for module in (elementwise, rows, movement, loops, products, layers, attention)
-    for family in module.FAMILIES
+from ferrule.conformance.ops import (
+    attention,
+    elementwise,
+    experts,
+    layers,
+    loops,
+    movement,
+    products,
+    recurrent,
+    rows,
 )
+
+_MODULES = elementwise, rows, movement, loops, products, layers, attention, experts, recurrent
+
+FAMILIES = tuple(family for module in _MODULES for family in module.FAMILIES)

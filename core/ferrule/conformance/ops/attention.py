@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.random import Generator
 
-from ferrule.conformance.case import Family
+from ferrule.conformance.case import FINE_CACHES, Family
 from ferrule.conformance.draws import whole_blocks
 from ferrule.conformance.paged_batch import PagedBatch, only
 from ferrule.conformance.sketch import LIMITS
 from ferrule.conformance.trial import Trial
-from ferrule.ir import F16, F32, Array, DType
+from ferrule.ir import F16, F32, Q4_0, Q8_0, Array, DType
 from ferrule.ir.dtypes import WRITABLE
 
 _SPANS = {
@@ -33,6 +33,9 @@ _LAYOUTS: dict[str, dict[str, Any]] = {
     "span": {"causal": False},
     "span_window": {"causal": False, "window": 6},
 }
+
+_SINKS = 0.5, 4, -200, 200, -1.5, 2
+"""The `exp` of two is out of range unless the largest score is taken off."""
 
 
 def _batch(limit: int, dtype: DType) -> PagedBatch:
@@ -96,14 +99,46 @@ def large_scores(rng: Generator, limit: int, sign: str) -> Trial:
     return _trial(rng, batch, inputs, limit)
 
 
+def sinks(rng: Generator, dtype: DType, width: int, window: int, limit: int) -> Trial:
+    """Pages behind the window are gone, and one token sees only its sinks."""
+    width = whole_blocks(dtype, width)
+    batch = replace(
+        _batch(limit, dtype), key_width=width, value_width=width, window=window, sinks=_SINKS
+    )
+    inputs = batch.inputs(rng)
+    inputs["ends"][1] = 0
+    for pages, (length, queries) in zip(inputs["table"], batch.spans, strict=True):
+        pages[: max(length - queries - window + 1, 0) // batch.page_size if window else 0] = -1
+    return _trial(rng, batch, inputs, limit)
+
+
+def long_sinks(rng: Generator, limit: int) -> Trial:
+    """A kernel that splits the keys must count a sink once."""
+    batch = replace(_batch(limit, F16), spans=((2100, 2),), kv_heads=1, sinks=(8, 6.5, 0))
+    return _trial(rng, batch, batch.inputs(rng), limit)
+
+
 _TYPES = {"keys": WRITABLE, "values": WRITABLE}
 _SIGNS = "positive", "negative"
 
 FAMILIES = [
     Family("op/attention", heads, {**_TYPES, "widths": _HEADS, "limit": LIMITS}),
-    Family("op/attention", layout, {"layout": [*_LAYOUTS], "dtype": WRITABLE, "limit": LIMITS}),
+    Family("op/attention", layout, {"layout": [*_LAYOUTS], "dtype": FINE_CACHES, "limit": LIMITS}),
+    Family(
+        "op/attention",
+        layout,
+        {"layout": [*_LAYOUTS], "dtype": (Q4_0,), "limit": LIMITS},
+        picks=[("window5", Q4_0, 16)],
+    ),
     Family("op/attention/long", long, {"limit": LIMITS, "window": (0, 1000)}),
     Family("op/attention/full_batch", full_batch, {}),
     Family("op/attention/blind", blind, {"limit": LIMITS}),
     Family("op/attention/large_scores", large_scores, {"limit": LIMITS, "sign": _SIGNS}),
+    Family(
+        "op/sink_attention",
+        sinks,
+        {"dtype": WRITABLE, "width": (64, 80, 512), "window": (0, 5, 128), "limit": LIMITS},
+        picks=[(F32, 80, 5, 16), (F16, 64, 128, 300), (Q8_0, 64, 0, 1), (Q4_0, 64, 5, 1)],
+    ),
+    Family("op/sink_attention/long", long_sinks, {"limit": LIMITS}, picks=[(1,)]),
 ]

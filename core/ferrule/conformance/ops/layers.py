@@ -1,4 +1,4 @@
-"""The norm, the gate, rotary positions, and writes to the cache."""
+"""The norm, the gate, the rotations, and writes to the cache."""
 
 from __future__ import annotations
 
@@ -6,14 +6,16 @@ import numpy as np
 from numpy.random import Generator
 
 from ferrule import ir
-from ferrule.conformance.case import Family
+from ferrule.conformance.case import FINE_CACHES, Family
 from ferrule.conformance.draws import normal, whole_blocks
 from ferrule.conformance.sketch import LIMITS, Sketch
 from ferrule.conformance.trial import Trial
-from ferrule.engine.graphs import PAGES
-from ferrule.ir import F32, DType, Tensor
+from ferrule.engine.cache import PAGES
+from ferrule.ir import F32, Q4_0, DType, Tensor
 from ferrule.ir.dtypes import WRITABLE
 from ferrule.ir.ops import fused
+from ferrule.ir.ops.gates import ACTIVATIONS
+from ferrule.ir.ops.layers import HADAMARD_SIZES
 
 _TURNS = ((2, 1, 0), (64, 32, 0), (21, 5, 3), (128, 16, 96), (512, 128, 0))
 """A head's width, the pairs that turn, and their offset."""
@@ -44,6 +46,23 @@ def glu_extremes(rng: Generator) -> Trial:
     s = Sketch(rng)
     gate = np.concatenate([np.linspace(-120, 120, 241), [-1e4, 1e4, -1e30, 1e30]])
     return s.trial(ir.glu(s.given(gate), s.floats(len(gate))))
+
+
+def activated(rng: Generator, activation: str, limit: int) -> Trial:
+    """Usual values, then gates far out, against `up` on both sides of a clamp."""
+    s = Sketch(rng, limit)
+    x = s.floats(s.tokens, 2, 67, scale=3)
+    far = np.concatenate([np.linspace(-12, 12, 193), np.linspace(-120, 120, 41), [-1e30, 1e30]])
+    pairs = (x, s.floats(*x.shape)), (x, x), (s.given(far), s.floats(len(far), scale=6))
+    return s.trial(*(ir.glu(*pair, activation=activation) for pair in pairs))
+
+
+def hadamard(rng: Generator, limit: int) -> Trial:
+    s = Sketch(rng, limit)
+    sizes = HADAMARD_SIZES if limit < 300 else (2, 32, 128)
+    rows = [ir.hadamard(s.floats(s.tokens, size), size=size) for size in sizes]
+    heads, flat = s.floats(s.tokens, 3, 96), s.floats(192)
+    return s.trial(*rows, ir.hadamard(heads, size=32), ir.hadamard(flat, size=64))
 
 
 def _turning(s: Sketch, heads: int, width: int, pairs: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -101,6 +120,7 @@ def rope_write(
 
 _POOLS = ((3, 1, 1), (2, 32, 64), (3, 5, 67), (1, 16, 512))
 """Heads, page size and head width."""
+_POOLED = {"pool": _POOLS, "limit": LIMITS}
 _TURNED = {"turn": _TURNS, "adjacent": (False, True), "limit": LIMITS}
 
 FAMILIES = [
@@ -108,8 +128,24 @@ FAMILIES = [
     Family("op/rms_norm/extremes", rms_norm_extremes, {}),
     Family("op/glu", glu, {"limit": LIMITS}),
     Family("op/glu/extremes", glu_extremes, {}),
+    Family(
+        "op/glu",
+        activated,
+        {"activation": ACTIVATIONS[1:], "limit": LIMITS},
+        picks=[("gelu", 300), ("sigmoid", 1), ("normal", 16), ("clamped", 16)],
+    ),
+    Family("op/hadamard", hadamard, {"limit": LIMITS}),
     Family("op/rope", rope, _TURNED),
-    Family("op/cache_write", cache_write, {"dtype": WRITABLE, "pool": _POOLS, "limit": LIMITS}),
+    Family("op/cache_write", cache_write, {"dtype": FINE_CACHES, **_POOLED}),
+    Family(
+        "op/cache_write", cache_write, {"dtype": (Q4_0,), **_POOLED}, picks=[(Q4_0, _POOLS[2], 300)]
+    ),
     Family("op/cache_write/extremes", cache_write_extremes, {"dtype": WRITABLE}),
-    Family("op/rope_write", rope_write, {"dtype": WRITABLE, **_TURNED}),
+    Family("op/rope_write", rope_write, {"dtype": FINE_CACHES, **_TURNED}),
+    Family(
+        "op/rope_write",
+        rope_write,
+        {"dtype": (Q4_0,), **_TURNED},
+        picks=[(Q4_0, (128, 16, 96), False, 16)],
+    ),
 ]

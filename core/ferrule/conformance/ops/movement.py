@@ -6,11 +6,11 @@ import numpy as np
 from numpy.random import Generator
 
 from ferrule import ir
-from ferrule.conformance.case import Family
+from ferrule.conformance.case import FINE_CACHES, Family
 from ferrule.conformance.draws import whole_blocks
 from ferrule.conformance.sketch import LIMITS, Sketch
 from ferrule.conformance.trial import Trial
-from ferrule.ir import BF16, F16, F32, I32, DType
+from ferrule.ir import BF16, F16, F32, I32, Q4_0, DType
 from ferrule.ir.dtypes import WEIGHT_TYPES, WRITABLE
 
 
@@ -52,6 +52,19 @@ def concat(rng: Generator, dtype: DType, limit: int) -> Trial:
         ir.concat(x),
         ir.concat(*(s.values(dtype, s.tokens, width) for width in (1, 32, 3, 2, 65, 1, 8, 5, 1))),
         ir.concat(s.weight(dtype, 2, 131), s.values(dtype, 3, 131), axis=0),
+    )
+
+
+def concat_weights(rng: Generator, dtype: DType) -> Trial:
+    """Along each axis, with its own type and with others. A part may be a state."""
+    s = Sketch(rng)
+    width = whole_blocks(dtype, 33)
+    a, b = s.weight(dtype, 2, 3, width), s.weight(dtype, 2, 3, width)
+    others = s.floats(2, 3, 5), s.weight(ir.Q8_0, 2, 3, 32), s.pool(Q4_0, 2, 3, 64)
+    return s.trial(
+        *(ir.concat(a, b, axis=axis) for axis in range(3)),
+        ir.concat(others[0], a, *others[1:]),
+        ir.concat(s.weight(F16, 2, 1, width), b, axis=1),
     )
 
 
@@ -110,17 +123,25 @@ def scatter(rng: Generator, dtype: DType, width: int, limit: int) -> Trial:
 
 
 _PLAIN = {"dtype": (F32, I32), "limit": LIMITS}
+_ROWS = {"width": (1, 64, 67), "limit": LIMITS}
 
 FAMILIES = [
     Family("op/reshape", reshape, {"dtype": (F32, I32)}),
     Family("op/transpose", transpose, _PLAIN),
     Family("op/narrow", narrow, _PLAIN),
     Family("op/concat", concat, _PLAIN),
+    Family(
+        "op/concat/weights",
+        concat_weights,
+        {"dtype": WEIGHT_TYPES},
+        picks=[(BF16,), (Q4_0,), (ir.Q6_K,)],
+    ),
     Family("op/gather", gather, _PLAIN),
     Family(
         "op/gather", gather_weights, {"dtype": WEIGHT_TYPES, "form": ("table", "tied", "stack")}
     ),
     Family("op/gather/pool", gather_pool, {"dtype": WRITABLE}),
     Family("op/cast", cast_weights, {"dtype": WEIGHT_TYPES}, rare=()),
-    Family("op/scatter", scatter, {"dtype": WRITABLE, "width": (1, 64, 67), "limit": LIMITS}),
+    Family("op/scatter", scatter, {"dtype": FINE_CACHES, **_ROWS}),
+    Family("op/scatter", scatter, {"dtype": (Q4_0,), **_ROWS}, picks=[(Q4_0, 67, 16)]),
 ]

@@ -13,6 +13,7 @@ from ferrule.conformance.trial import Trial
 from ferrule.ir import F32, Array, DType, Tensor
 from ferrule.ir.dtypes import WEIGHT_TYPES, WRITABLE
 from ferrule.ir.ops import fused
+from ferrule.ir.ops.gates import ACTIVATIONS
 
 _SHAPES = ((1, 1), (31, 127), (64, 256), (129, 65), (17, 769), (9, 2083))
 """Rows and columns, around the edges of tiles. A block format rounds the columns up."""
@@ -119,6 +120,14 @@ def norm_glu(rng: Generator, dtype: DType, limit: int, shape: tuple[int, int]) -
     return s.trial(fused.norm_glu(*_normed(s, columns), gate, up, eps=_eps(limit)))
 
 
+def activated(rng: Generator, activation: str, dtype: DType, limit: int) -> Trial:
+    s = Sketch(rng, limit)
+    columns, gain = whole_blocks(dtype, 67), 5 if activation == "clamped" else 1
+    gate, up = (ir.constant(layer_weight(rng, dtype, 37, columns, gain)) for _ in range(2))
+    inputs = *_normed(s, columns), gate, up
+    return s.trial(fused.norm_glu(*inputs, eps=_eps(limit), activation=activation))
+
+
 def matmul_add(rng: Generator, dtype: DType, limit: int, shape: tuple[int, int]) -> Trial:
     s = Sketch(rng, limit)
     rows, columns = shape[0], whole_blocks(dtype, shape[1])
@@ -168,5 +177,17 @@ FAMILIES = [
     Family("op/norm_matmul/mixed", mixed_norm_matmul, {"dtypes": _MIXES, "limit": LIMITS}),
     Family("op/norm_glu", norm_glu, {**_TYPED, "shape": _FUSED_SHAPES}),
     Family("op/norm_glu/mixed", mixed_norm_glu, {"dtypes": _PAIRS, "limit": LIMITS}),
+    Family(
+        "op/norm_glu",
+        activated,
+        {"activation": ACTIVATIONS[1:], "dtype": (F32, ir.F16, ir.Q4_K), "limit": LIMITS},
+        picks=[
+            ("gelu", ir.Q4_K, 300),
+            ("gelu", F32, 1),
+            ("sigmoid", ir.F16, 16),
+            ("normal", F32, 16),
+            ("clamped", ir.Q4_K, 1),
+        ],
+    ),
     Family("op/matmul_add", matmul_add, {**_TYPED, "shape": _FUSED_SHAPES}),
 ]

@@ -28,8 +28,7 @@ from ferrule.ir.tensor import Dim, Tensor, TensorType, constant
 from ferrule.ir.ways import Way
 
 SCORINGS = ("softmax", "sigmoid")
-
-_LEAST_TOTAL = 2.0**-14
+LEAST_TOTAL = 2.0**-14
 
 
 @op(rowwise=slice(1))
@@ -68,7 +67,7 @@ def _(
     ids = np.argsort(-(scores + bias[0] if bias else logits), axis=-1, kind="stable")[:, :k]
     weights = np.take_along_axis(scores, ids, -1)
     if normalize:
-        weights /= np.maximum(weights.sum(-1, keepdims=True), _LEAST_TOTAL)
+        weights /= np.maximum(weights.sum(-1, keepdims=True), LEAST_TOTAL)
     return ids, weights * scale
 
 
@@ -87,7 +86,7 @@ def _(
     spread = where(chosen, scores.reshape(tokens, 1, experts), constant(0.0))
     weights = reduce_sum(spread).reshape(tokens, k)
     if normalize:
-        weights = weights / maximum(reduce_sum(weights), constant(_LEAST_TOTAL))
+        weights = weights / maximum(reduce_sum(weights), constant(LEAST_TOTAL))
     return ids, weights * scale
 
 

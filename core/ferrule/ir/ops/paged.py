@@ -196,10 +196,11 @@ def _(
 
     positions = positions.reshape(tokens, 1, 1, 1)
     zeros = cast(positions * 0, dtype=F32) + constant(np.zeros((kv_heads, group, 1)))
+    lowest = constant(float(np.finfo(np.float32).min))  # From -inf, a step would make a NaN.
     _, total, mixed = loop(
         step,
         (maximum(reduce_max(ends), constant(0)) + (page_size - 1)) / page_size,
-        zeros + (sinks.reshape(kv_heads, group, 1) if sinks else float(np.finfo(np.float32).min)),
+        zeros + (maximum(sinks.reshape(kv_heads, group, 1), lowest) if sinks else lowest),
         zeros + 1 if sinks else zeros,
         zeros + constant(np.zeros(values.width)),
         q.reshape(tokens, kv_heads, group, head_dim) * scale,

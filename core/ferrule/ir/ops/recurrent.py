@@ -51,7 +51,7 @@ def _require_runs(pool: Tensor, x: Tensor, *batch: Tensor) -> None:
     require(listed, "needs an i32 source and target for each run")
 
 
-def _in_order(
+def in_order(
     advance: Callable[[Array, int], tuple[Array, Array]], pool: Array, y: Array, *batch: Array
 ) -> tuple[Array, Array]:
     """`advance(state, token)` gives the next state and the token's row of `y`."""
@@ -149,7 +149,7 @@ def _(pool: Array, *rest: Array) -> tuple[Array, Array]:
         mixed = (seen * w.T).sum(0)
         return seen[1:], mixed / (1 + np.exp(-mixed))
 
-    return _in_order(advance, pool, np.empty(x.shape), *batch)
+    return in_order(advance, pool, np.empty(x.shape), *batch)
 
 
 @causal_conv.decomposition
@@ -221,7 +221,7 @@ def _(pool: Array, *rest: Array, eps: float) -> tuple[Array, Array]:
         state += k[t, :, :, None] * change[:, None]
         return state, np.einsum("hk,hkv->hv", q[t], state) * q.shape[-1] ** -0.5
 
-    return _in_order(advance, pool, np.empty(v.shape), *rest[:4])
+    return in_order(advance, pool, np.empty(v.shape), *rest[:4])
 
 
 @delta_net.decomposition
