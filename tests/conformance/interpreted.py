@@ -1,6 +1,7 @@
 """A backend that runs every op in NumPy, with a place to change each thing that it does."""
 
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
@@ -57,13 +58,17 @@ class Executable:
     def compute(self, node, *arguments):
         """A fusion is made of the other kernels, so that it shares their faults."""
 
-        def call(name, *arguments, inputs=node.inputs, **attrs):
+        def results(name, *arguments, inputs=node.inputs, **attrs):
             def reference(*arguments, **changes):
                 return OPS[name].evaluate(*arguments, **{**attrs, **changes})
 
             kernel = self.kernels.get(name, lambda _, *arguments: reference(*arguments))
             result = kernel(Call(reference, inputs, attrs), *arguments)
-            return result if name == "scan" else np.asarray(result).astype(kind(result))
+            return tuple(np.asarray(x).astype(kind(x)) for x in several(result))
+
+        def call(name, *arguments, **rest):
+            (result,) = results(name, *arguments, **rest)
+            return result
 
         def products(x, first):
             pairs = zip(arguments[first:], node.inputs[first:], strict=True)
@@ -73,15 +78,34 @@ class Executable:
             case "norm_matmul":
                 return products(call("rms_norm", *arguments[:2], **node.attrs), 2)
             case "norm_glu":
-                return call("glu", *products(call("rms_norm", *arguments[:2], **node.attrs), 2))
+                normed = call("rms_norm", *arguments[:2], eps=node.attrs["eps"])
+                return call("glu", *products(normed, 2), activation=node.attrs["activation"])
+            case "expert_glu":
+                halves = (
+                    call("expert_matmul", *arguments[:2], w, inputs=(*node.inputs[:2], at))
+                    for w, at in zip(arguments[2:], node.inputs[2:], strict=True)
+                )
+                return call("glu", *halves, **node.attrs)
             case "matmul_add":
                 return call("add", arguments[1], *products(arguments[0], 2))
             case "rope_write":
                 pool, x, slots, cos, sin = arguments
                 return call("cache_write", pool, call("rope", x, cos, sin, **node.attrs), slots)
+            case "delta_net" if "delta_net" not in self.kernels:
+                return token_by_token(partial(results, "delta_net", **node.attrs), *arguments)
             case "attention" if (arguments[3] > 1 << 20).any():
                 raise IndexError("a key position is out of range")
-        return call(node.op.name, *arguments, **node.attrs)
+        return results(node.op.name, *arguments, **node.attrs)
+
+
+def token_by_token(delta_net, pool, runs, positions, sources, targets, *inputs):
+    """The state is rounded to float32 after each token, so it is the same wherever a run ends."""
+    y, held = np.empty_like(inputs[2]), sources.copy()
+    for t, run in enumerate(runs):
+        batch = np.zeros(1, int), positions[[t]], held[[run]], targets[[run]]
+        pool, y[[t]] = delta_net(pool, *batch, *(x[[t]] for x in inputs[:5]), *inputs[5:])
+        held[run] = targets[run]
+    return pool, y
 
 
 def kind(result):

@@ -10,6 +10,7 @@ from ferrule import ir, plugin
 from ferrule.conformance.suite import select
 from ferrule.conformance.target import Target
 from tests.conformance.interpreted import Buffer, Device, Executable, Interpreted
+from tests.conformance.test_tolerances import chunked_delta_net
 
 
 def half(x):
@@ -81,6 +82,67 @@ def clears_the_page(call, pool, x, slots):
     pool = pool.copy()
     pool[slots // pool.shape[2]] = 0
     return call(pool, x, slots)
+
+
+def toward_zero(call, pool, x, slots):
+    blocks = x.reshape(*x.shape[:-1], x.shape[-1] // 32, 32)
+    step = np.abs(blocks).max(-1, keepdims=True) / 8
+    return call(pool, (np.trunc(blocks / step) * step).reshape(x.shape), slots)
+
+
+def first_256_experts(call, logits, *bias):
+    return call(logits[:, :256], *(x[:256] for x in bias))
+
+
+def last_of_equal_experts(call, logits, *bias):
+    ids, weights = call(logits[:, ::-1], *(x[::-1] for x in bias))
+    return logits.shape[1] - 1 - ids, weights
+
+
+def biased_weights(call, logits, *bias):
+    ids, weights = call(logits, *bias)
+    return ids, weights + (bias[0][ids] if bias else 0)
+
+
+def one_slot_for_an_expert(call, x, ids, weights, w):
+    return call(x, ids, np.where(np.diff(ids, prepend=-1), weights, 0), w)
+
+
+def bounded_groups(call, x, ids, w):
+    """An expert has room for as many rows as there are tokens."""
+    rank = np.tril(ids.reshape(-1, 1) == ids.reshape(-1)).sum(1).reshape(*ids.shape, 1)
+    return np.where(rank > len(x), 0, call(x, ids, w))
+
+
+def reset_by_product(call, pool, runs, positions, sources, *rest):
+    after, y = call(pool, runs, positions, sources, *rest)
+    stale = np.isnan(pool[sources[runs]]).any(axis=tuple(range(1, pool.ndim))) & (positions == 0)
+    y[stale] = np.nan
+    return after, y
+
+
+def runs_at_once(call, pool, runs, positions, sources, targets, *rest):
+    """Every run reads its source before any has written its target."""
+    after, y = call(
+        np.concatenate([pool, pool]), runs, positions, sources + len(pool), targets, *rest
+    )
+    return after[: len(pool)], y
+
+
+def state_in_halves(call, pool, *rest):
+    return call(pool, *rest)[0], call(half(pool), *rest)[1]
+
+
+def sink_for_each_split(call, q, sequences, positions, ends, *rest):
+    return call(
+        q, sequences, positions, ends, *rest[:-1], rest[-1] + np.log(2) * (ends > 1024).any()
+    )
+
+
+def exact_gelu(call, gate, up):
+    if call.attrs["activation"] == "gelu":
+        return call(gate, gate * up, activation="normal")
+    return call(gate, up)
 
 
 class WrongCodebook(Device):
@@ -250,6 +312,21 @@ FAULTS = {
     ),
     "loop limit ignored": (kernel("scan", lambda call, *x: call(*x, limit=1000)), "op/scan/"),
     "neighbours in the cache": (kernel("cache_write", clears_the_page), "op/cache_write/"),
+    "q4_0 toward zero": (kernel("cache_write", toward_zero), "op/cache_write/q4_0"),
+    "another GELU": (kernel("glu", exact_gelu), "op/norm_glu/gelu"),
+    "sink counted twice": (kernel("sink_attention", sink_for_each_split), "op/sink_attention/long"),
+    "experts past 256": (kernel("route", first_256_experts), "op/route/.*288"),
+    "last of equal experts": (kernel("route", last_of_equal_experts), "op/route/"),
+    "bias in the weights": (kernel("route", biased_weights), "op/route/"),
+    "repeated expert dropped": (kernel("expert_sum", one_slot_for_an_expert), "op/expert_sum/q"),
+    "crowded expert": (kernel("expert_matmul", bounded_groups), "op/expert_matmul/q"),
+    "stale state times zero": (kernel("delta_net", reset_by_product), "op/delta_net/.*limit1$"),
+    "chained runs at once": (kernel("causal_conv", runs_at_once), "op/causal_conv/"),
+    "state through f16": (kernel("delta_net", state_in_halves), "op/delta_net/2x128"),
+    "bits by where a run is cut": (
+        kernel("delta_net", chunked_delta_net),
+        "contract/deterministic/delta_net",
+    ),
     "stale state": (Interpreted(executable=StaleState), "contract/run"),
     "stale buffers": (Interpreted(executable=StaleBuffers), "contract/run"),
     "stale extents": (Interpreted(executable=StaleExtents), "contract/run"),

@@ -8,7 +8,7 @@ from ferrule.conformance.case import Mismatch
 from ferrule.conformance.tolerances import BY_OP
 from ferrule.conformance.trial import compare
 from ferrule.ir.tensor import OPS
-from tests.conformance.interpreted import Executable, Interpreted
+from tests.conformance.interpreted import Call, Executable, Interpreted
 
 
 def half(x):
@@ -41,7 +41,75 @@ def matmul(call, x, w):
     return total
 
 
-def attention(call, q, sequences, positions, ends, table, keys, values):
+def by_expert(call, x, ids, w):
+    product = Call(OPS["matmul"].evaluate, (None, call.inputs[-1]), {})
+    y = np.empty((*ids.shape, w.shape[1]), np.float32)
+    for expert in np.unique(ids):
+        y[ids == expert] = matmul(product, x[ids == expert], w[expert])
+    return y
+
+
+def expert_matmul(call, x, ids, w):
+    return by_expert(call, x[:, None].repeat(ids.shape[1], 1), ids, w)
+
+
+def expert_sum(call, x, ids, weights, w):
+    return (by_expert(call, x, ids, w) * weights[..., None]).sum(1)
+
+
+def sigmoid(x):
+    return 1 / (1 + exp(None, -x))
+
+
+def glu(call, gate, up):
+    match call.attrs["activation"]:
+        case "gelu":
+            return gate / 2 * (1 + np.tanh(0.79788456 * (gate + 0.044715 * gate**3))) * up
+        case "clamped":
+            gate = np.minimum(gate, 7)
+            return gate * sigmoid(1.702 * gate) * (up.clip(-7, 7) + 1)
+    return off_by(8)(call, gate, up)
+
+
+def route(call, logits, *bias):
+    if call.attrs["scoring"] == "softmax":
+        scores = exp(None, logits - logits.max(-1, keepdims=True))
+        scores *= 1 / scores.cumsum(-1)[:, -1:]
+    else:
+        scores = sigmoid(logits)
+    ids = np.argsort(-(scores + bias[0] if bias else logits), stable=True)[:, : call.attrs["k"]]
+    weights = np.take_along_axis(np.where(scores < 2.0**-126, 0, scores), ids, -1)
+    if call.attrs["normalize"]:
+        weights *= 1 / np.maximum(weights.sum(-1, keepdims=True), 2.0**-14)
+    return ids, weights * call.attrs["scale"]
+
+
+def chunked_delta_net(call, pool, runs, positions, sources, targets, *inputs):
+    """In float32, with one triangular solve for every 64 tokens."""
+    q, k, v, alpha, beta, rate, bias = inputs
+    q, k = (x / np.sqrt((x * x).sum(-1, keepdims=True) + call.attrs["eps"]) for x in (q, k))
+    step = alpha + bias
+    logs = rate * (np.maximum(step, 0) + np.log(1 + exp(None, -abs(step))))
+    each = q * q.shape[-1] ** -0.5, k, v, logs[..., None], sigmoid(beta)[..., None]
+    pool, y = pool.copy(), np.empty_like(v)
+    for run, (source, target) in enumerate(zip(sources, targets, strict=True)):
+        tokens = np.flatnonzero(runs == run)
+        state = pool[source] if positions[tokens[0]] else np.zeros_like(pool[0])
+        for chunk in np.split(tokens, range(64, len(tokens), 64)):
+            q, k, v, logs, strength = (x[chunk].swapaxes(0, 1) for x in each)
+            total = logs.cumsum(1)
+            between, since = np.tril(exp(None, total - total.mT)), exp(None, total)
+            overlaps = np.tril(strength * (k @ k.mT) * between, -1)
+            changes = strength * (v - since * (k @ state))
+            for i in range(len(chunk)):
+                changes[:, i] -= (overlaps[:, i, None] @ changes)[:, 0]
+            y[chunk] = (since * (q @ state) + (q @ k.mT * between) @ changes).swapaxes(0, 1)
+            state = since[:, -1:] * state + (k.mT * between[:, -1:]) @ changes
+        pool[target] = state
+    return pool, y
+
+
+def attention(call, q, sequences, positions, ends, table, keys, values, *sinks):
     exact = all(pool.dtype is ir.F32 for pool in call.inputs[5:])
     rounded = (lambda x: x) if exact else half
     q, keys, values = rounded(q * np.float32(call.attrs["scale"])), rounded(keys), rounded(values)
@@ -52,8 +120,10 @@ def attention(call, q, sequences, positions, ends, table, keys, values):
         if seen.size:
             at = table[sequences[t], seen // page], slice(None), seen % page
             scores = q[t].reshape(heads, -1, width) @ keys[at].transpose(1, 2, 0)
+            scores = np.concatenate([scores, *(x.reshape(heads, -1, 1) for x in sinks)], -1)
             weights = exp(None, scores - scores.max(-1, keepdims=True))
-            mixed = rounded(weights) @ values[at].swapaxes(0, 1) / weights.sum(-1, keepdims=True)
+            mixed = rounded(weights[..., : seen.size]) @ values[at].swapaxes(0, 1)
+            mixed /= weights.sum(-1, keepdims=True)
             out[t] = mixed.reshape(out.shape[1:])
     return out
 
@@ -79,10 +149,19 @@ def in_turns(call, x):
     return call(x * np.float32(0.5 / np.pi) % 1 * (2 * np.pi))
 
 
+def int4(x):
+    """The last of equal peaks sets the scale, which is rounded before it divides."""
+    backward = blocks(x)[..., ::-1]
+    step = half(np.take_along_axis(backward, abs(backward).argmax(-1, keepdims=True), -1) / -8)
+    return (np.rint(blocks(x) / np.where(step, step, 1)).clip(-8, 7) * step).reshape(x.shape)
+
+
+ROUNDINGS = {ir.F32: np.copy, ir.F16: half, ir.Q8_0: lambda x: int8(x, np.trunc), ir.Q4_0: int4}
+
+
 def store(rows_at):
     def kernel(call, *arguments):
-        rows, dtype = arguments[rows_at], call.inputs[0].dtype
-        rows = half(rows) if dtype is ir.F16 else int8(rows, np.trunc) if dtype.quantized else rows
+        rows = ROUNDINGS[call.inputs[0].dtype](arguments[rows_at])
         return call(*arguments[:rows_at], rows, *arguments[rows_at + 1 :])
 
     return kernel
@@ -98,10 +177,15 @@ class Flushing(Executable):
 LIBERAL = Interpreted(
     {
         **dict.fromkeys(("div", "sqrt", "log"), off_by(3)),
-        **dict.fromkeys(("rms_norm", "glu"), off_by(8)),
+        **dict.fromkeys(("attention", "sink_attention"), attention),
+        "rms_norm": off_by(8),
+        "glu": glu,
+        "route": route,
+        "expert_matmul": expert_matmul,
+        "expert_sum": expert_sum,
+        "delta_net": chunked_delta_net,
         **dict.fromkeys(("sin", "cos"), in_turns),
         "matmul": matmul,
-        "attention": attention,
         "exp": exp,
         "reduce_sum": reduce_sum,
         "cache_write": store(1),
