@@ -57,7 +57,9 @@ def contest(
     job: Job, rivals: list[peers.Peer], earlier: Chosen | None, args: argparse.Namespace
 ) -> tuple[dict[str, Outcome], Chosen]:
     print(f"{job.model.stem}, depth {job.depth}, {job.cache} cache", file=sys.stderr)
-    weights = footprint(open_checkpoint(job.model), LoadOptions()).weights_per_token
+    checkpoint = open_checkpoint(job.model)
+    weights = footprint(checkpoint, LoadOptions()).weights_per_token
+    idle = set() if any("_exps." in name for name in checkpoint.tensors) else peers.FOR_EXPERTS
 
     def ceiling() -> float:
         return read_rate(args.bandwidth, job.threads) / weights
@@ -67,7 +69,7 @@ def contest(
         for peer in rivals:
             usual = peers.USUAL[peer.name]
             starts = earlier[peer.name] if earlier else dict.fromkeys(job.tokens, usual)
-            flags = ["-fa"] if earlier else usual
+            flags = ["-fa"] if earlier else [flag for flag in usual if flag not in idle]
             entered[peer.name] = trial.best(peer, job, starts, flags, args.trial, stack)
         ours = stack.enter_context(contextlib.closing(Ferrule(job)))
         outcomes = {}

@@ -41,7 +41,7 @@ void fill(llama_context* context, int depth, int computed) {
 }
 
 ggml_type cache_type(const std::string& name) {
-  for (const ggml_type type : {GGML_TYPE_F32, GGML_TYPE_F16, GGML_TYPE_Q8_0})
+  for (const ggml_type type : {GGML_TYPE_F32, GGML_TYPE_F16, GGML_TYPE_Q8_0, GGML_TYPE_Q4_0})
     if (name == ggml_type_name(type)) return type;
   throw std::runtime_error("there is no cache type " + name);
 }

@@ -48,6 +48,7 @@ inline llama_context* open_context(const Settings& settings) {
   weights.mla = 3;
   weights.repack_tensors = settings.switches.at("-rtr");
   weights.merge_qkv = settings.switches.at("-mqkv");
+  weights.merge_up_gate_exps = settings.switches.at("-muge");
   weights.type_k = weights.type_v = settings.cache;
   llama_model* model = llama_model_load_from_file(settings.path, weights);
   if (!model) return nullptr;

@@ -18,10 +18,12 @@ Settings = Mapping[str, int]
 LLAMA, IK = "llama.cpp", "ik_llama.cpp"
 USUAL: dict[str, Settings] = {
     LLAMA: {"-fa": 1, "--repack": 1},
-    # Its -thp needs huge pages that root has reserved, and -muge is for mixtures of experts.
-    IK: {"-fa": 1, "-rtr": 1, "-mqkv": 0},
+    # Its -thp needs huge pages that root has reserved.
+    IK: {"-fa": 1, "-rtr": 1, "-mqkv": 0, "-muge": 0},
 }
 """Where a trial starts."""
+FOR_EXPERTS = {"-muge"}
+"""These change nothing in a dense model."""
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ def best(
         return processes[key]
 
     # A quantized cache of values needs flash attention.
-    forced = {"-fa": 1} if job.cache == "q8_0" else {}
+    forced = {"-fa": 1} if job.cache.startswith("q") else {}
     flags = [flag for flag in flags if flag not in forced]
     chosen = {}
     for phase, tokens in job.tokens.items():

@@ -25,7 +25,7 @@ def library(request):
 
 class _Unpacking(CpuBackend):
     def open(self, info, options):
-        return CpuDevice(self._library, options.threads, packing_limit=0)
+        return CpuDevice(self._library, options.threads, 0, options.deterministic)
 
 
 @pytest.fixture
@@ -33,9 +33,9 @@ def compile(library):
     """Compiles a graph for the tier under test, and closes it after the test."""
     with contextlib.ExitStack() as stack:
 
-        def compile(graph, threads=1, packed=True):
+        def compile(graph, threads=1, packed=True, **options):
             backend = (CpuBackend if packed else _Unpacking)(library)
-            scheduler = schedule(backend, threads=threads, strict=True)
+            scheduler = schedule(backend, threads=threads, strict=True, **options)
             compiled = stack.enter_context(CompiledGraph(graph, scheduler))
             assert not compiled.placement.decomposed
             return compiled

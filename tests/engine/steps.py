@@ -37,7 +37,7 @@ def use_to_the_full(model, sequences=1):
     for select in (True, False):
         for tokens, rows in ((1, 1), (2, 1), (2, 2), (17, 1), (17, 2), (17, 17)):
             if tokens <= min(chunk, context):
-                held[0].cached -= tokens
+                held[0].cached = max(context - 17, 0)  # A window cannot go back any further.
                 runner.run([Chunk(held[0], tokens, rows)], select)
     for sequence in held:
         runner.release(sequence)

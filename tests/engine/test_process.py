@@ -58,7 +58,8 @@ def test_ctrl_c_in_a_long_prefill(run):
         except KeyboardInterrupt:
             assert time.monotonic() - sent[0] < 1
         assert answer(model) == before
-        assert len(model._engine._runner._free) == model._engine._runner._pages
+        pages = model._engine._runner._pages["pages"]
+        assert len(pages._free) == pages._count
     """)
 
 

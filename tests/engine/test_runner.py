@@ -13,7 +13,7 @@ from tests.models.tiny import END, VOCABULARY, random_ids, write_llama
 WEIGHTS = {"float": ("f32", "f16", "bf16"), "q8_0": ("q8_0",), "k": ("q4_k", "q5_k", "q6_k")}
 
 
-@pytest.mark.parametrize("kv_type", ["f32", "f16", "q8_0"])
+@pytest.mark.parametrize("kv_type", ["f32", "f16", "q8_0", "q4_0"])
 @pytest.mark.parametrize("weights", WEIGHTS)
 def test_same_bits_for_any_chunk_and_thread_count(tmp_path, weights, kv_type):
     path = write_llama(tmp_path / "m.gguf", WEIGHTS[weights], width=256, head_dim=64)
@@ -62,21 +62,22 @@ def test_a_decode_step_makes_the_same_calls_at_any_depth(tmp_path):
 
 
 def test_the_cache_grows_without_a_new_plan(model, monkeypatch):
-    ids, pages = random_ids(2500), model._engine._runner._pages
+    ids, pages = random_ids(2500), model._engine._runner._pages["pages"]
+    before = pages._count
     start = model.logits(ids[:256])
     monkeypatch.setattr(runner, "step_graph", lambda *_: pytest.fail("planned again"))
     while_growing = model.logits(ids)
-    assert model._engine._runner._pages > 2 * pages
+    assert pages._count > 2 * before
     np.testing.assert_array_equal(while_growing[:256], start)
     np.testing.assert_array_equal(while_growing, model.logits(ids))
 
 
 def test_pages_come_back_after_every_ending(model):
-    pool, prompt = model._engine._runner, random_ids(100)
+    pool, prompt = model._engine._runner._pages["pages"], random_ids(100)
 
     def held():
         assert len(set(pool._free)) == len(pool._free)
-        return pool._pages - len(pool._free)
+        return pool._count - len(pool._free)
 
     letter = model.tokenize("a")[0]
     for options in (

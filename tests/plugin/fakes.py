@@ -44,10 +44,11 @@ def install(monkeypatch, *backends, meta=False):
     monkeypatch.setattr("ferrule.scheduler.registry.installed", lambda: registry)
 
 
-def schedule(*backends, threads=1, strict=False):
+def schedule(*backends, threads=1, strict=False, deterministic=False):
     """A scheduler on the first backend."""
     registry = Registry(map(entry, backends))
-    return Scheduler(registry, registry.select(backends[0].name), DeviceOptions(threads), strict)
+    options = DeviceOptions(threads, deterministic)
+    return Scheduler(registry, registry.select(backends[0].name), options, strict)
 
 
 @dataclass

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ferrule.compiler.memory import MemoryPlan, plan_parts
 from ferrule.compiler.partition import partition, value_names
-from ferrule.ir import Graph, Node, Tensor, Weight, gather
+from ferrule.ir import Graph, Node, Tensor, Weight, gather, matmul
 from ferrule.plugin import DeviceInfo
 from ferrule.scheduler.placement import Placement, Remark
 
@@ -92,5 +92,7 @@ def constants_read(node: Node) -> Iterator[tuple[Tensor, str]]:
 def _role(node: Node, tensor: Tensor) -> str:
     if node.op is gather and node.attrs["axis"] == 0 and node.inputs[1] is not tensor:
         return "table"
+    if node.op is matmul and len(tensor.shape) > 2:
+        return "other"  # Only a backend that runs the experts' ops is given a stack to repack.
     as_matrix = node.inputs[node.op.matrices].count(tensor) == node.inputs.count(tensor)
     return "matrix" if as_matrix else "other"

@@ -110,6 +110,16 @@ class Chunk {
   float key_keys_[Tokens][Tokens], query_keys_[Tokens][Tokens];
 };
 
+// A head's rows are too far apart for the hardware's prefetcher.
+void prefetch_tokens(const Call& call, int64_t first, int64_t head) {
+  for (const Operand* x : {&call.in[5], &call.in[6], &call.in[7], &call.out[1]}) {
+    for (int64_t token = first; token < std::min(first + kChunkTokens, x->shape[0]); ++token) {
+      const float* row = x->floats() + (token * x->shape[1] + head) * x->width();
+      for (int64_t at = 0; at < x->width(); at += 16) prefetch<2>(row + at);
+    }
+  }
+}
+
 }  // namespace
 
 // The last attribute asks for results that do not depend on where a batch cuts a sequence, which
@@ -123,8 +133,10 @@ KERNEL(delta_net) {
     if (!run.source) std::fill_n(to, size, 0.f);
     const float* from = run.source ? run.source + head * size : to;
     int64_t token = run.first;
-    for (; chunked && token + kChunkTokens <= run.end; token += kChunkTokens, from = to)
+    for (; chunked && token + kChunkTokens <= run.end; token += kChunkTokens, from = to) {
+      prefetch_tokens(call, token + kChunkTokens, head);
       Chunk<kChunkTokens>(call, token, head).advance(from, to);
+    }
     for (; token < run.end; ++token, from = to) Chunk<1>(call, token, head).advance(from, to);
   });
 }
