@@ -71,7 +71,7 @@ def test_the_hadamard_turn_spares_a_quantized_cache_its_outliers(tmp_path, monke
     rng = np.random.default_rng(0)
     large = np.where(np.arange(64) % 32 == 5, 30, 1)[:, None]
     values = np.float32(rng.normal(0, 0.1, (64, 64)) * large)
-    output = np.float32(rng.normal(0, 0.3, (64, 128)) / np.tile(large.T, 2))
+    output = np.float32(rng.normal(0, 0.3, (64, 64)) / large.T)
     keys = np.float32(rng.normal(0, 0.01, (64, 64)))
     tensors = {"attn_v": values, "attn_output": output, "attn_k": keys}
     path = write_llama(

@@ -1,4 +1,4 @@
-"""Experts on the host. The fake devices run the CPU's kernels, so any split gives the CPU's bits."""
+"""Experts on the host. Fake devices run the CPU's kernels, so any split gives its bits."""
 
 import re
 
