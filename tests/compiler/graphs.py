@@ -9,7 +9,7 @@ TOKENS, PAGES = ir.Dim("tokens", 8), ir.Dim("pages", 6)
 
 
 def layer(dtype=ir.F32):
-    """Attention and a feed-forward, with every pattern that is fused, and a choice of rows."""
+    """Attention and a feed-forward, with every dense pattern to fuse, and a choice of rows."""
     rng = np.random.default_rng(0)
 
     def project(x, rows):
@@ -33,6 +33,21 @@ def layer(dtype=ir.F32):
     x = x + project(ir.glu(project(normed, 64), project(normed, 64)), 32)
     rows = ir.input("rows", [ir.Dim("wanted", 2)], ir.I32)
     return ir.Graph({"y": ir.gather(x, rows)}, [keys, values])
+
+
+def mixture(count=6, activation="silu"):
+    """The same interface as `layer`, around a mixture of experts."""
+    rng = np.random.default_rng(0)
+
+    def weight(*shape):
+        return ir.constant(normal(rng, *shape) / 6)
+
+    x = ir.input("x", (TOKENS, 32))
+    ids, weights = ir.route.apply([ir.matmul(x, weight(count, 32))], {"k": 4})
+    gates, ups = (ir.expert_matmul(x, ids, weight(count, 8, 32)) for _ in range(2))
+    hidden = ir.glu(gates, ups, activation=activation)
+    x = x + ir.expert_sum(hidden, ids, weights, weight(count, 32, 8))
+    return ir.Graph({"y": ir.gather(x, ir.input("rows", [ir.Dim("wanted", 2)], ir.I32))})
 
 
 def layer_steps():

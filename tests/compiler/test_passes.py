@@ -8,7 +8,8 @@ from ferrule.compiler.decompose import decode_weight, decompose
 from ferrule.compiler.fuse import FUSIONS, fuse
 from ferrule.compiler.partition import partition
 from ferrule.compiler.prune import prune_rows
-from tests.compiler.graphs import assert_means, interpreted, layer, layer_steps
+from ferrule.ir.ops.gates import ACTIVATIONS
+from tests.compiler.graphs import assert_means, interpreted, layer, layer_steps, mixture
 
 X, ROWS = ir.input("x", (ir.Dim("t", 4), 2)), ir.input("rows", [1], ir.I32)
 GAIN = ir.constant([1.0, 2.0], "g")
@@ -38,13 +39,13 @@ def test_fuse_text():
         "%0 = rms_norm(%x, @g, eps=0.5)",
         "%1 = matmul(%0, @a)",
         "%2 = matmul(%0, @b)",
-        "%3 = glu(%2, %1)",
+        "%3 = glu(%2, %1, activation=silu)",
         "%4 = matmul(%3, @a)",
         "%5 = add(%4, %x)",
         "output y = %5",
     ]
     assert text(fused(graph)) == [
-        "%0 = norm_glu(%x, @g, @b, @a, eps=0.5)",
+        "%0 = norm_glu(%x, @g, @b, @a, activation=silu, eps=0.5)",
         "%1 = matmul_add(%0, %x, @a)",
         "output y = %1",
     ]
@@ -52,11 +53,41 @@ def test_fuse_text():
 
 @pytest.mark.parametrize("name", FUSIONS)
 def test_a_fusion_fires_can_be_switched_off_and_keeps_the_meaning(name):
-    graph = layer()
+    graph = mixture(288) if name == "expert_glu" else layer()
     forms = fused(graph), fused(graph, [name]), fuse(graph, lambda node: node.op.name != name)
     assert [name in ops(form) for form in forms] == [True, False, False]
     for form in forms:
         assert_means(interpreted(form), graph, layer_steps())
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_a_fused_gate_keeps_its_activation(activation):
+    normed = ir.rms_norm(X, GAIN, eps=0.5)
+    dense = ir.Graph({"y": ir.glu(*(ir.matmul(normed, w) for w in (A, B)), activation=activation)})
+    sparse = mixture(activation=activation)
+    assert (ops(fused(dense))["norm_glu"], ops(fused(sparse))["expert_glu"]) == (1, 1)
+    assert_means(interpreted(fused(dense)), dense, [{"x": np.arange(6).reshape(3, 2) - 2}])
+    assert_means(interpreted(fused(sparse)), sparse, layer_steps())
+
+
+@pytest.mark.parametrize("count", [5, 288])
+def test_routing_is_one_node_for_any_count_and_equals_its_primitives(count):
+    graph = fused(mixture(count))
+    plain = decompose(graph, lambda n: n.op.decompose and "no", decode_weight, lambda *_: None)
+    assert [(ops(form)["route"], ops(form)["top_k"]) for form in (graph, plain)] == [(1, 0), (0, 1)]
+    assert_means(interpreted(plain), graph, layer_steps())
+
+
+@pytest.mark.parametrize("differing", ["x", "ids", "a bias", "a second reader"])
+def test_experts_are_fused_only_if_gate_and_up_are_plain_twins(differing):
+    ids, stack = ir.input("ids", (X.shape[0], 2), ir.I32), ir.constant(np.ones((3, 2, 2)))
+    gates = ir.expert_matmul(X, ids, stack)
+    ups = ir.expert_matmul(
+        -X if differing == "x" else X, 2 - ids if differing == "ids" else ids, stack
+    )
+    y = ir.glu(gates, ups + GAIN if differing == "a bias" else ups)
+    graph = ir.Graph({"y": y + ups if differing == "a second reader" else y})
+    assert text(fused(graph)) == text(graph)
 
 
 def test_a_value_that_is_needed_elsewhere_is_not_fused_away():
@@ -82,7 +113,11 @@ def test_a_read_of_state_is_not_put_off_past_an_update():
 def test_decompose_text():
     half = ir.constant(ir.Weight("h", ir.F16, (2, 2), ir.F16.encode(np.eye(2))))
     graph = ir.Graph({"y": ir.glu(X, ir.matmul(X, half))})
-    assert text(graph) == ["%0 = matmul(%x, @h:f16[2, 2])", "%1 = glu(%x, %0)", "output y = %1"]
+    assert text(graph) == [
+        "%0 = matmul(%x, @h:f16[2, 2])",
+        "%1 = glu(%x, %0, activation=silu)",
+        "output y = %1",
+    ]
 
     def declines(node):
         if node.inputs[-1].dtype is ir.F16:
@@ -137,6 +172,12 @@ def test_pruning_narrows_attention_but_not_cache_writes():
     names = [nodes[op].inputs[1].shape[0].name for op in (ir.cache_write, ir.attention, ir.glu)]
     assert names == ["tokens", "wanted", "wanted"]
     assert_means(interpreted(pruned), layer(), layer_steps())
+
+
+def test_pruning_narrows_the_router_and_the_experts():
+    pruned = prune_rows(mixture())
+    assert {node.types[0].dim.name for node in pruned.nodes} == {"wanted"}
+    assert_means(interpreted(pruned), mixture(), layer_steps())
 
 
 def test_pruning_stops_at_an_op_that_mixes_rows():

@@ -1,13 +1,16 @@
 """Small uses of every op, each with its result worked out in NumPy apart from the IR."""
 
+import itertools
+import math
 import zlib
 from dataclasses import dataclass
 
 import numpy as np
 
 from ferrule import ir
-from ferrule.conformance.draws import normal
+from ferrule.conformance.draws import layer_stack, normal
 from ferrule.ir.ops import fused
+from tests.ir.weights import gguf_values
 
 LIMIT = 9
 LENGTHS = (0, 1, 5, LIMIT)
@@ -245,6 +248,129 @@ def norms_and_gates(make):
         yield from ((ir.glu(x, y), _gated(a, b)), (ir.glu(x * 200, y), _gated(a * 200, b)))
 
 
+def _sigmoid(a):
+    return (1 + np.tanh(a.astype(float) / 2)) / 2
+
+
+ACTIVATED = {
+    "silu": _gated,
+    "gelu": lambda g, up: g / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (g + 0.044715 * g**3))) * up,
+    "sigmoid": lambda g, up: _sigmoid(g) * up,
+    "normal": lambda g, up: (1 + np.vectorize(math.erf, "d")(g / 2**0.5)) / 2 * up,
+    "clamped": lambda g, up: _gated(1.702 * g.clip(max=7), up.clip(-7, 7) + 1) / 1.702,
+}
+
+
+@case
+def activations(make):
+    (x, a), (y, b) = make.floats(TOKENS, 2, 19), make.floats(TOKENS, 2, 19)
+    for name, function in ACTIVATED.items():
+        for size in (1, 5, 200):
+            yield ir.glu(x * size, y * 5, activation=name), function(a * float(size), b * 5)
+
+
+@case
+def hadamard_turns(make):
+    for size in (2, 8, 64):
+        x, a = make.floats(TOKENS, 2, 3 * size)
+        signs = (-1.0) ** np.bitwise_count(np.arange(size)[:, None] & np.arange(size))
+        turned = ir.hadamard(x, size=size)
+        yield turned, (a.reshape(-1, size) @ signs).reshape(a.shape) / size**0.5
+        yield ir.hadamard(turned, size=size), a
+
+
+@case
+def concat_of_weights(make):
+    weights = [layer_stack(make.rng, dtype, 2, 4, 32) for dtype in (ir.Q8_0, ir.Q4_0, ir.F16)]
+    for axis in range(3):
+        joined = ir.concat(*map(ir.constant, weights), axis=axis)
+        yield joined, np.concatenate([*map(gguf_values, weights)], axis)
+
+
+@case
+def routing(make):
+    for experts, k in ((1, 1), (7, 3), (288, 8)):
+        (n, a), (bias, b) = make.ints(TOKENS, experts), make.constant(experts)
+        logits = ir.cast(n, dtype=ir.F32)  # Whole numbers, so that there are ties.
+        softmax = np.exp(a) / np.exp(a).sum(-1, keepdims=True)
+        for scoring, scores in (("softmax", softmax), ("sigmoid", _sigmoid(a))):
+            for biases, keys in (([], a), ([bias], scores + b)):
+                ranked = [sorted(range(experts), key=lambda i, row=row: -row[i]) for row in keys]
+                ids = np.array(ranked, int).reshape(-1, experts)[:, :k]
+                chosen = scores[np.arange(len(a))[:, None], ids]
+                shares = chosen / chosen.sum(-1, keepdims=True).clip(2**-14)
+                for normalize, scale, weights in ((False, 1.0, chosen), (True, 2.5, shares * 2.5)):
+                    attrs = {"k": k, "scoring": scoring, "normalize": normalize, "scale": scale}
+                    results = ir.route.apply([logits, *biases], attrs)
+                    yield from zip(results, (ids, weights), strict=True)
+
+
+@case
+def experts(make):
+    (gate, g), (up, u), (down, d) = (make.constant(5, *shape) for shape in [(6, 4)] * 2 + [(4, 6)])
+    for tokens, slots in itertools.product((TOKENS, 1), (1, 3)):  # One token decomposes otherwise.
+        (ids, at), (x, a) = make.ints(tokens, slots, low=0, high=4), make.floats(tokens, 4)
+        (weights, w), (hidden, h) = make.floats(tokens, slots), make.floats(tokens, slots, 6)
+        gates, ups = (np.einsum("tc,tsrc->tsr", a, stack[at]) for stack in (g, u))
+        yield ir.expert_matmul(x, ids, gate), gates
+        yield fused.expert_glu(x, ids, gate, up, activation="gelu"), ACTIVATED["gelu"](gates, ups)
+        yield ir.expert_sum(hidden, ids, weights, down), np.einsum("ts,tsc,tsrc->tr", w, h, d[at])
+
+
+def _recurrence(make, op, state_shape, inputs, attrs, sequence):
+    """Three runs: two tokens that start a sequence over a stale state, one that goes on from
+    there to another slot, and the rest, of a sequence that is under way. `sequence(state, rows)`
+    gives the last state and the results for a slice of the tokens."""
+    runs = np.array([0, 0, 1, *[2] * LIMIT])[: make.length]
+    count, dim = len(set(runs)), ir.Dim("runs", 3)
+    positions = np.array([0, 1, 2, *range(5, 5 + LIMIT)])[: make.length]
+    batch = [make.given([TOKENS], runs), make.given([TOKENS], positions)]
+    batch += [make.given([dim], np.array(slots)[:count]) for slots in ([1, 1, 0], [1, 3, 0])]
+    filling, before = make.floats(4, *state_shape)
+    before[1] = np.nan
+    rows = ir.constant(np.arange(before[..., 0].size).reshape(before.shape[:-1]))
+    pool = ir.scatter(ir.state(op.name, before.shape), rows, filling)
+    pool, y = op.apply([pool, *(tensor for tensor, _ in batch), *inputs], attrs)
+    after, zeros = before.copy(), np.zeros(state_shape)
+    ends = [(1, zeros, slice(2)), (3, zeros, slice(3)), (0, before[0], slice(3, None))]
+    for target, start, tokens in ends[:count]:
+        after[target] = sequence(start, tokens)[0]
+    yield y, np.concatenate([sequence(start, tokens)[1] for _, start, tokens in ends[1:]])
+    yield ir.cast(pool, dtype=ir.F32), after
+
+
+@case
+def convolution(make):
+    (x, a), (w, b) = make.floats(TOKENS, 6), make.constant(6, 4)
+
+    def sequence(state, tokens):
+        padded = np.vstack([state, a[tokens]])
+        mixed = sum(padded[tap : tap + len(padded) - 3] * b[:, tap] for tap in range(4))
+        return padded[-3:], _gated(mixed, 1)
+
+    yield from _recurrence(make, ir.causal_conv, (3, 6), [x, w], {}, sequence)
+
+
+@case
+def delta_rule(make):
+    given = [make.floats(TOKENS, 2, *width) for width in ([5], [5], [3], [], [])]
+    given += [make.given([2], np.array([-0.1, -3])), make.constant(2)]
+    tensors, (q, k, v, alpha, beta, rate, bias) = zip(*given, strict=True)
+    q, k = (_normed(x * 5**0.5, 5**-0.5) for x in (q, k))
+
+    def sequence(state, tokens):
+        """As a product of matrices: a decay, a Householder step, and the new pair."""
+        state, y = state.astype(float), np.zeros(v.shape)
+        for t, h in itertools.product(range(len(v))[tokens], range(2)):
+            decay, strength = (1 + np.exp(alpha[t, h] + bias[h])) ** rate[h], _sigmoid(beta[t, h])
+            erase = np.eye(5) - strength * np.outer(k[t, h], k[t, h])
+            state[h] = decay * erase @ state[h] + strength * np.outer(k[t, h], v[t, h])
+            y[t, h] = q[t, h] @ state[h] / 5**0.5
+        return state, y[tokens]
+
+    yield from _recurrence(make, ir.delta_net, (2, 5, 3), tensors, {"eps": 0.01}, sequence)
+
+
 @case
 def fused_products(make):
     (x, a), (gain, g), (r, residual) = make.floats(TOKENS, 7), make.constant(7), make.floats(3, 35)
@@ -253,6 +379,8 @@ def fused_products(make):
     outputs = fused.norm_matmul.apply((x, gain, v, w), {"eps": 0.01})
     yield from zip(outputs, (first, second), strict=True)
     yield fused.norm_glu(x, gain, v, w, eps=0.01), _gated(first, second)
+    gelu = ACTIVATED["gelu"](first, second)
+    yield fused.norm_glu(x, gain, v, w, eps=0.01, activation="gelu"), gelu
     yield fused.matmul_add(y, r, w), residual + d @ c.T
 
 
@@ -304,9 +432,14 @@ def causal_attention(make):
         behind = at[:, None] - at
         weights = np.exp(np.einsum("thd,khd->htk", a, b.repeat(2, 1)) * 0.4)
         weights *= (behind >= 0) & (behind < (window or LIMIT))
-        weights /= weights.sum(-1, keepdims=True)
-        arguments = (q, positions * 0, positions, positions + 1, table, keys, values)
-        yield (
-            ir.attention(*arguments, scale=0.4, window=window),
+        total, mixed = (
+            weights.sum(-1).T[..., None],
             np.einsum("htk,khd->thd", weights, c.repeat(2, 1)),
+        )
+        arguments = (q, positions * 0, positions, positions + 1, table, keys, values)
+        yield ir.attention(*arguments, scale=0.4, window=window), mixed / total
+        sinks, s = make.given([4], np.array([0.5, -np.inf, 3, -2]))
+        yield (
+            ir.sink_attention(*arguments, sinks, scale=0.4, window=window),
+            mixed / (total + np.exp(s)[:, None]),
         )

@@ -4,10 +4,12 @@ import gguf
 import numpy as np
 import pytest
 import torch
+from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
 
 from ferrule import ir
 from ferrule.compiler.decompose import decode_weight, decompose
 from ferrule.conformance.draws import normal, random_weight
+from ferrule.conformance.recurrences import Convolution, DeltaNet, Run
 from ferrule.ir.dtypes import WEIGHT_TYPES
 from ferrule.ir.tensor import OPS
 from tests.ir.cases import CASES, LENGTHS, make_case
@@ -89,3 +91,56 @@ def test_rope_equals_torch(adjacent):
     at = ir.constant(angles[:, 0].numpy())
     out = ir.rope(ir.constant(x.numpy()), ir.cos(at), ir.sin(at), adjacent=adjacent)
     np.testing.assert_allclose(ir.evaluate(ir.Graph({"y": out}), {})["y"], expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("activation", "function"),
+    [
+        ("silu", torch.nn.SiLU()),
+        ("gelu", torch.nn.GELU("tanh")),
+        ("sigmoid", lambda x: x * x.sigmoid()),
+        ("normal", torch.nn.GELU()),
+    ],
+)
+def test_an_activation_equals_torch(activation, function):
+    x = torch.linspace(-12, 12, 481)
+    up = x if activation in ("sigmoid", "normal") else torch.ones_like(x)
+    y = ir.glu(ir.constant(x.numpy()), ir.constant(up.numpy()), activation=activation)
+    graph = ir.Graph({"y": y})
+    for form in (graph, on_primitives(graph)):
+        np.testing.assert_allclose(ir.evaluate(form, {})["y"], function(x.double()), atol=3e-6)
+
+
+def in_two_steps(op, graph, tokens):
+    """For the reference and the decomposition, the results and the last state of a sequence."""
+    for form in (graph, on_primitives(graph)):
+        states, results = {"pool": op.pool(np.random.default_rng(0), 2) * np.nan}, []
+        for run in (Run(67, 0, 0, 0), Run(3, 67, 0, 1)):
+            batch = Run.inputs([run])
+            batch |= {name: x[batch["positions"]] for name, x in tokens.items()}
+            results.append(ir.evaluate(form, batch, states)["y"])
+        yield np.concatenate(results), states["pool"][1]
+
+
+def test_the_convolution_equals_torch():
+    op, rng = Convolution(5, 4), np.random.default_rng(0)
+    graph, x = op.graph(rng, 70), normal(rng, 70, 5)
+    w = torch.tensor(graph.constants[0].origin.values())
+    mixed = torch.conv1d(torch.tensor(x.T), w[:, None], padding=3, groups=5)[:, :70]
+    for y, state in in_two_steps(op, graph, {"x": x}):
+        np.testing.assert_allclose(y, torch.nn.functional.silu(mixed).T, atol=2e-6)
+        np.testing.assert_array_equal(state, x[-3:])
+
+
+def test_the_delta_net_equals_the_chunked_one_of_transformers():
+    op, rng = DeltaNet(3, 8, 5), np.random.default_rng(0)
+    graph, tokens = op.graph(rng, 70), op.tokens(rng, 70)
+    q, k, v, alpha, beta = (torch.tensor(x[None]).float() for x in tokens.values())
+    rate, bias = (torch.tensor(x.origin.values()) for x in graph.constants)
+    gates = {"g": rate * torch.nn.functional.softplus(alpha + bias), "beta": beta.sigmoid()}
+    (expected,), (last,) = torch_chunk_gated_delta_rule(
+        q, k, v, **gates, output_final_state=True, use_qk_l2norm_in_kernel=True
+    )
+    for y, state in in_two_steps(op, graph, tokens):
+        np.testing.assert_allclose(y, expected, atol=1e-5)
+        np.testing.assert_allclose(state, last, atol=1e-5)

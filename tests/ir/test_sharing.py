@@ -10,6 +10,7 @@ import pytest
 from ferrule import GraphError, ir
 from ferrule.conformance.draws import random_weight
 from ferrule.ir.interpreter import run_nodes
+from ferrule.ir.op import several
 from ferrule.ir.tensor import OPS
 from tests.ir.cases import CASES, make_case
 from tests.ir.paged_batch import BATCHES
@@ -31,24 +32,27 @@ def test_every_way_of_every_op_gives_the_whole_result():
             if node.op.updates and node.inputs[0].dtype is not ir.F32:
                 continue
             for way in node.op.ways(*node.inputs, **node.attrs):
-                if check_way(node, way, [values[x] for x in node.inputs], values[node.outputs[0]]):
+                if check_way(node, way, values):
                     tried.add(node.op.name)
-    assert tried == {name for name, op in OPS.items() if op.evaluate} - {"scan"}
+    assert tried == {name for name, op in OPS.items() if op.evaluate} - {"scan", "route"}
 
 
-def check_way(node, way, arrays, whole):
-    axes = [*zip(arrays, way.inputs, strict=True), (whole, way.output)]
+def check_way(node, way, values):
+    """An updated state stays cut as it was."""
+    outputs = zip(node.outputs[::-1], (way.output, way.inputs[0]), strict=False)
+    axes = [(values[x], axis) for x, axis in (*zip(node.inputs, way.inputs, strict=True), *outputs)]
     count = math.gcd(*(array.shape[axis] for array, axis in axes if axis is not None))
     if count < 2:
         return False
-    *inputs, wanted = (
-        [a] * count if axis is None else np.split(a, count, axis) for a, axis in axes
-    )
-    attrs = {"shape": wanted[0].shape} if node.op is ir.reshape else node.attrs
+    cut = [[a] * count if axis is None else np.split(a, count, axis) for a, axis in axes]
+    given = len(node.inputs)
+    attrs = {"shape": cut[given][0].shape} if node.op is ir.reshape else node.attrs
     with np.errstate(all="ignore"):
-        parts = [node.op.evaluate(*each, **attrs) for each in zip(*inputs, strict=True)]
-    joined = sum(parts) if way.output is None else np.concatenate(parts, way.output)
-    np.testing.assert_allclose(joined, whole, atol=1e-5, rtol=1e-5, err_msg=f"{node} {way}")
+        shares = [node.op.evaluate(*each, **attrs) for each in zip(*cut[:given], strict=True)]
+    results = zip(*(several(share)[::-1] for share in shares), strict=True)
+    for parts, (whole, axis) in zip(results, axes[given:], strict=True):
+        joined = sum(parts) if axis is None else np.concatenate(parts, axis)
+        np.testing.assert_allclose(joined, whole, atol=1e-5, rtol=1e-5, err_msg=f"{node} {way}")
     return True
 
 

@@ -159,7 +159,8 @@ class Device(Protocol):
         """Makes a weight resident, in any form that loses nothing, or raises `OutOfMemoryError`.
 
         With `matrix`, it has two axes and is only multiplied by (`Op.matrices`) or gathered from
-        along its first axis, so it may be repacked. Programs share the result, which may keep
+        along its first axis, so it may be repacked. A device that accepts an op on experts also
+        gets their stacks so, with three axes. Programs share the result, which may keep
         `weight.data` but never writes to it. It is freed with its last reference, or by `close`.
         """
 
