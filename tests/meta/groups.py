@@ -4,17 +4,18 @@ from ferrule.plugin import DeviceOptions
 from ferrule.scheduler import CompiledGraph, Scheduler, registry
 
 
-def group(*shares):
-    return registry.installed().group("meta", 0, ["cpu"] * len(shares), shares)
+def group(*shares, devices=None):
+    return registry.installed().group("meta", 0, devices or ["cpu"] * len(shares), shares)
 
 
 def opened(*shares):
     return registry.installed().open(group(*shares), DeviceOptions(threads=1))
 
 
-def scheduler(*shares):
-    return Scheduler(registry.installed(), group(*shares), DeviceOptions(threads=1), strict=True)
+def scheduler(*shares, devices=None):
+    info = group(*shares, devices=devices)
+    return Scheduler(registry.installed(), info, DeviceOptions(threads=1), strict=True)
 
 
-def compiled(graph, *shares):
-    return CompiledGraph(graph, scheduler(*shares))
+def compiled(graph, *shares, devices=None):
+    return CompiledGraph(graph, scheduler(*shares, devices=devices))

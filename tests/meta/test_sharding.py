@@ -9,7 +9,9 @@ import pytest
 from ferrule import InputError, ir
 from ferrule_meta.cuts import Cut, Ledger
 from ferrule_meta.sharding import shard
+from tests.conformance.interpreted import Interpreted
 from tests.meta.groups import compiled, scheduler
+from tests.plugin.fakes import install, metered_host
 
 TOKENS = ir.Dim("tokens", 4)
 
@@ -95,6 +97,52 @@ def test_fused_weights_are_cut_by_segment(bias):
     graph = ir.Graph({"y": ir.sin(x + ir.matmul(hidden, matrix(rng, 8, 12)))})
     assert exchanged(graph) == [(8,)]
     assert_as_reference(graph, 2, 1, 1)
+
+
+def experts(rng, router, fused=False):
+    """Four of them, with a scale and a bias on each product."""
+    x = ir.input("x", [TOKENS, 8])
+    logits = ir.matmul(x, router) * 2
+    ids, weights = ir.route.apply([logits, ir.constant([0.1] * 4)], {"k": 3, "scoring": "sigmoid"})
+
+    def project(rows):
+        scales = ir.gather(matrix(rng, 4), ids).reshape(TOKENS, 3, 1)
+        product = ir.expert_matmul(x, ids, matrix(rng, 4, rows, 8))
+        return product * scales + ir.gather(matrix(rng, 4, rows), ids)
+
+    both = project(24)
+    halves = [ir.narrow(both, start=at, stop=at + 12) if fused else project(12) for at in (0, 12)]
+    y = ir.expert_sum(ir.glu(*halves), ids, weights, matrix(rng, 4, 8, 12))
+    return ir.Graph({"y": ir.sin(x + y)})
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_experts_with_scales_and_biases_need_one_exchange(fused):
+    rng = np.random.default_rng(0)
+    graph = experts(rng, matrix(rng, 4, 8), fused)
+    assert exchanged(graph) == [(8,)]
+    assert_as_reference(graph, 2, 1, 1)
+
+
+def test_unlike_members_take_the_same_experts_at_a_tie(monkeypatch):
+    def rounded_otherwise(call, logits, bias):
+        return call(logits + np.float32([0, 0, 0, 1e-5]), bias)
+
+    install(monkeypatch, Interpreted({"route": rounded_otherwise}), metered_host(), meta=True)
+    rng = np.random.default_rng(0)
+    graph, x = experts(rng, ir.constant(np.full((4, 8), 0.1))), rng.normal(size=(4, 8))
+    with compiled(graph, 1, 1, devices=["host", "interpreted"]) as run:
+        np.testing.assert_allclose(run(x=x)["y"], ir.evaluate(graph, {"x": x})["y"], atol=1e-5)
+
+
+def test_parts_that_are_ready_together_share_a_pause():
+    rng, x = np.random.default_rng(0), ir.input("x", [TOKENS, 8])
+    a, b = (ir.matmul(x, matrix(rng, 6, 8)) for _ in range(2))
+    later = ir.matmul(ir.reduce_max(a) * ir.reduce_max(b) * x, matrix(rng, 6, 8))
+    graph = ir.Graph({"y": ir.reduce_max(later)})
+    first = shard(graph, Ledger([1, 1])).shards[0]
+    assert [name in first.late for name in first.sources] == [True, False, True]
+    assert_as_reference(graph, 1, 1, 1)
 
 
 def test_a_state_that_is_read_first_still_follows_its_heads():

@@ -60,7 +60,7 @@ class GroupDevice:
         return weight
 
     def compile(self, program: Program) -> GroupExecutable:
-        sharded = shard(program.graph, self._ledger)
+        sharded = shard(program.graph, self._ledger, self._lineup.alike)
         orders = [
             (own, self._direct(at, own)) if own else None for at, own in enumerate(sharded.shards)
         ]
@@ -71,7 +71,7 @@ class GroupDevice:
 
     def needs(self, graphs: Sequence[Graph], extents: Mapping[str, int]) -> list[Need]:
         ledger = copy.deepcopy(self._ledger)
-        sharded = [shard(graph, ledger).shards for graph in graphs]
+        sharded = [shard(graph, ledger, self._lineup.alike).shards for graph in graphs]
         owned = ([own for each in sharded if (own := each[at])] for at in range(ledger.members))
         needs = self._session.call("need", [(shards, extents) for shards in owned])
         members = zip(self._lineup.members, needs, strict=True)

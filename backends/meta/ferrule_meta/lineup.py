@@ -49,6 +49,11 @@ class Lineup(GroupInfo):
     devices: tuple[DeviceInfo, ...] = ()
     seats: tuple[Seat, ...] = ()
 
+    @property
+    def alike(self) -> bool:
+        """Whether all the members run the same kernels on the same kind of hardware."""
+        return len({(info.backend, info.name) for info in self.devices}) == 1
+
     def openings(self, options: DeviceOptions) -> list[tuple[DeviceInfo, DeviceOptions]]:
         """`threads` is for a whole machine, so the members that compute on its cores divide it."""
         places = list(zip(self.devices, self.seats, strict=True))

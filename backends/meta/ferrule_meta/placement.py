@@ -6,7 +6,7 @@ op's `ways` for as long as one fits, which in a transformer is until a product s
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -53,29 +53,36 @@ class Accumulated:
     partial: tuple[Tensor, ...]
 
 
+@dataclass(frozen=True)
+class Dictated:
+    """All take the first member's result. It is a choice, which rounding may turn at a near tie."""
+
+
 @dataclass
 class Placed:
     tensors: dict[Tensor, Placement] = field(default_factory=dict)
     """Of every state and result. Inputs and constants are whole until a node takes a part."""
-    nodes: dict[Node, Shared | Lookup | Accumulated] = field(default_factory=dict)
+    nodes: dict[Node, Shared | Lookup | Accumulated | Dictated] = field(default_factory=dict)
     """Any other node runs whole on every member."""
 
 
-def place(graph: Graph) -> Placed:
+def place(graph: Graph, alike: bool) -> Placed:
     """It takes a few tries, as a state is often read before the update that shows its split."""
     axes: dict[Tensor, int | None] = {}
     while True:
-        placer = _Placer(graph, axes)
+        placer = _Placer(graph, axes, alike)
         if not placer.lessons:
             return placer.placed
         axes |= placer.lessons
 
 
 class _Placer:
-    def __init__(self, graph: Graph, axes: Mapping[Tensor, int | None]) -> None:
+    def __init__(self, graph: Graph, axes: Mapping[Tensor, int | None], alike: bool) -> None:
         """`axes` has the states that earlier tries have settled. None mirrors one."""
         self._graph = graph
         self._settled = axes
+        self._alike = alike
+        self._routers = set(_routers(graph))
         self.placed = Placed()
         self.lessons: dict[Tensor, int | None] = {}
         for state, axis in axes.items():
@@ -108,6 +115,8 @@ class _Placer:
             cut = Cut()
             _constrain(cut, node.inputs[0], 0)
             self.placed.nodes[node], result = Lookup(cut), Whole.PARTIAL
+        elif node.op is ir.route and not self._alike:
+            self.placed.nodes[node], result = Dictated(), Whole.PARTIAL
         for output in node.outputs:
             self.placed.tensors[output] = (output.pool and self._of(output)) or result
 
@@ -122,7 +131,7 @@ class _Placer:
                 node, way
             ):
                 return way
-        for at in range(len(node.inputs))[node.op.matrices]:
+        for at in () if node in self._routers else range(len(node.inputs))[node.op.matrices]:
             if isinstance(node.inputs[at].origin, Weight):
                 alone = (way for way in ways if sum(axis is not None for axis in way.inputs) == 1)
                 return next((way for way in alone if way.inputs[at] is not None), None)
@@ -173,10 +182,24 @@ def _is_fixed(node: Node, way: Way) -> bool:
 
 
 def _is_lookup(node: Node) -> bool:
-    """Its table is cut by rows, as the output head is, so a tied one is held once."""
-    table = node.inputs[0]
+    """Of embeddings, by the caller's ids. The table is cut by rows, as the output head is, so a
+    tied one is held once. Other tables, such as experts' biases, are not worth an exchange."""
+    if node.op is not ir.gather or node.attrs["axis"] != 0:
+        return False
+    table, indices = node.inputs
     stored = isinstance(table.origin, Weight) and table.dtype is not ir.I32
-    return node.op is ir.gather and node.attrs["axis"] == 0 and stored and len(table.shape) == 2
+    return stored and len(table.shape) == 2 and not isinstance(indices.origin, Node | Weight)
+
+
+def _routers(graph: Graph) -> Iterator[Node]:
+    """The products that score experts. They are small, and a split would cost an exchange."""
+    for node in graph.nodes:
+        if node.op is ir.route:
+            origin = node.inputs[0].origin
+            while isinstance(origin, Node) and origin.op in (ir.add, ir.mul):
+                origin = origin.inputs[0].origin
+            if isinstance(origin, Node) and origin.op is ir.matmul:
+                yield origin
 
 
 def _constrain(cut: Cut, tensor: Tensor, axis: int) -> None:

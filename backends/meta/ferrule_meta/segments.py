@@ -7,6 +7,9 @@ from collections.abc import Callable
 from ferrule import ir
 from ferrule.ir import Graph, Node, Tensor, Weight
 
+_AFTERWARDS = ir.mul, ir.add
+"""What applies a product's scale and its bias."""
+
 
 def separated(graph: Graph) -> Graph:
     """The same results, with no fusion and no product of fused weights. Members fuse anew."""
@@ -33,7 +36,7 @@ def _unfused(node: Node, renamed: Callable[[Tensor], Tensor]) -> dict[Tensor, Te
 
 class _Segments:
     """Turns slices of one product, such as Q, K and V or a gate and its up, into products with
-    slices of the weight, and of any bias."""
+    slices of the weight, and of any scale and bias."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
@@ -51,21 +54,31 @@ class _Segments:
         self, x: Tensor, start: int, stop: int, renamed: Callable[[Tensor], Tensor]
     ) -> Tensor | None:
         node = x.origin
-        if not isinstance(node, Node) or node.op not in (ir.matmul, ir.expert_matmul, ir.add):
+        if not isinstance(node, Node):
             return None
-        first, *ids, second = node.inputs
-        if node.op is ir.add and isinstance(first.origin, Weight):
-            first, second = second, first
-        weight = second.origin
-        if not isinstance(weight, Weight) or first.pool:
-            return None
-        if node.op is not ir.add:
-            rows = weight.part(len(weight.shape) - 2, start, stop)
-            return node.op.apply([*map(renamed, (first, *ids)), ir.constant(rows)], {})[0]
-        if weight.shape != first.shape[-1:] or len(self._graph.readers[first]) > 1:
-            return None
-        product = self._segment(first, start, stop, renamed)
-        return product and product + ir.constant(weight.part(0, start, stop))
+        if node.op in (ir.matmul, ir.expert_matmul):
+            *operands, w = node.inputs
+            if not isinstance(w.origin, Weight) or any(tensor.pool for tensor in operands):
+                return None
+            rows = w.origin.part(len(w.shape) - 2, start, stop)
+            return node.op.apply([*map(renamed, operands), ir.constant(rows)], {})[0]
+        for product, other in (node.inputs, node.inputs[::-1]) if node.op in _AFTERWARDS else ():
+            private = product.type == x.type and len(self._graph.readers[product]) == 1
+            if (
+                private
+                and not other.pool
+                and (part := self._segment(product, start, stop, renamed))
+            ):
+                return node.op.apply([part, _columns(renamed(other), start, stop)], {})[0]
+        return None
+
+
+def _columns(x: Tensor, start: int, stop: int) -> Tensor:
+    if not x.shape or x.width == 1:
+        return x
+    if isinstance(x.origin, Weight):
+        return ir.constant(x.origin.part(len(x.shape) - 1, start, stop))
+    return ir.narrow(x, start=start, stop=stop)
 
 
 def _slices_rows(node: Node) -> bool:

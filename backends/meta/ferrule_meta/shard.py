@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from ferrule.ir import Array, Graph, Node, Tensor
+from ferrule.ir import Array, Graph, Node, Tensor, add, concat
 from ferrule_meta.placement import Placement, Split, Whole
 
 
@@ -57,7 +57,6 @@ def assemble(
     outputs: Mapping[str, tuple[Placement, Sequence[Tensor | None]]],
     updates: Sequence[Sequence[Tensor | None]],
     senders: Mapping[Tensor, tuple[int, Tensor]],
-    firsts: Collection[Tensor],
 ) -> tuple[list[Shard | None], dict[str, Result]]:
     """`senders` has, for each input that stands for a part, the member that has it and the part."""
     names: list[dict[Tensor, str]] = [{} for _ in range(members)]
@@ -91,7 +90,7 @@ def assemble(
     shards = [
         Shard(
             graph,
-            frozenset(name for name, tensor in graph.inputs.items() if tensor in firsts),
+            _pauses(graph, senders),
             sources[member],
             dict(targets[member]),
             returned[member],
@@ -101,6 +100,24 @@ def assemble(
         for member, graph in enumerate(graphs)
     ]
     return shards, results
+
+
+def _pauses(graph: Graph, senders: Mapping[Tensor, tuple[int, Tensor]]) -> frozenset[str]:
+    """A part that was computed ahead of a pause is fetched there, and needs none of its own.
+
+    The members' nodes are numbered together. Whoever waits at the lowest number waits only for
+    lower ones, which the others have computed and sent, so there is no deadlock.
+    """
+    unread = {tensor: name for name, tensor in graph.inputs.items() if tensor in senders}
+    late, paused = set(), -1
+    for node in graph.nodes:
+        for tensor in filter(unread.__contains__, node.inputs):
+            name, made = unread.pop(tensor), senders[tensor][1].origin
+            if not isinstance(made, Node) or made.serial > paused:
+                late.add(name)
+                # A member's fusions may put any other reader off, and its pause with it.
+                paused = node.serial if node.op in (add, concat) else -1
+    return frozenset(late)
 
 
 def _ancestry(wanted: list[Tensor], senders: Mapping[Tensor, tuple[int, Tensor]]) -> set[Tensor]:

@@ -14,7 +14,7 @@ from ferrule import ir
 from ferrule.ir import Graph, Node, Tensor, Weight
 from ferrule_meta.cuts import Cut, Ledger
 from ferrule_meta.layout import Layout
-from ferrule_meta.placement import Accumulated, Lookup, Shared, Split, Whole, place
+from ferrule_meta.placement import Accumulated, Dictated, Lookup, Shared, Split, Whole, place
 from ferrule_meta.segments import separated
 from ferrule_meta.shard import Result, Shard, assemble, input_name, state_name
 
@@ -31,17 +31,18 @@ class Sharded:
     """By the name of the state."""
 
 
-def shard(graph: Graph, ledger: Ledger) -> Sharded:
-    return _Sharder(separated(graph), ledger).finish()
+def shard(graph: Graph, ledger: Ledger, alike: bool = True) -> Sharded:
+    """Members that are `alike` get the same bits from the same op."""
+    return _Sharder(separated(graph), ledger, alike).finish()
 
 
 class _Sharder:
     """Builds everything for every member. `assemble` then keeps what each one needs."""
 
-    def __init__(self, graph: Graph, ledger: Ledger) -> None:
+    def __init__(self, graph: Graph, ledger: Ledger, alike: bool) -> None:
         self._graph = graph
         self._members = range(ledger.members)
-        self._placed = place(graph)
+        self._placed = place(graph, alike)
         self._bounds = functools.cache(ledger.bounds)
         self._constant = functools.cache(ir.constant)
         """A part that two nodes use, as they do a tied table's, is then uploaded once."""
@@ -50,8 +51,6 @@ class _Sharder:
         self._slices: dict[tuple[Tensor, int, Cut], Parts] = {}
         self._senders: dict[Tensor, tuple[int, Tensor]] = {}
         """For each input that stands for another member's part: that member, and the part."""
-        self._firsts: set[Tensor] = set()
-        """Those of them that a member reads first in their exchange."""
         for name, tensor in graph.inputs.items():
             given = ir.input(input_name(name), tensor.shape, tensor.dtype)
             self._parts[tensor] = [given for _ in self._members]
@@ -60,7 +59,7 @@ class _Sharder:
                 None if shape is None else ir.state(state_name(name), shape, tensor.dtype)
                 for shape in self._shapes(tensor)
             ]
-        for node in graph.nodes:
+        for node in sorted(graph.nodes, key=self._turn):
             self._visit(node)
 
     def finish(self) -> Sharded:
@@ -71,10 +70,16 @@ class _Sharder:
             if isinstance(tensor.origin, Node)  # An input is in its slot already.
         }
         updates = [self._parts[tensor] for tensor in graph.updates if tensor.pool]
-        shards, results = assemble(
-            len(self._members), outputs, updates, self._senders, self._firsts
-        )
+        shards, results = assemble(len(self._members), outputs, updates, self._senders)
         return Sharded(shards, results, {name: self._layout(x) for name, x in graph.states.items()})
+
+    def _turn(self, node: Node) -> int:
+        """A reshape of parts is free. Done at once, it lets them travel at an earlier pause."""
+        if node.op is ir.reshape and node in self._placed.nodes:
+            made = node.inputs[0].origin
+            assert isinstance(made, Node)
+            return self._turn(made)
+        return node.serial
 
     def _visit(self, node: Node) -> None:
         match self._placed.nodes.get(node):
@@ -86,11 +91,20 @@ class _Sharder:
                 self._parts[node.outputs[0]] = self._look_up(node, cut)
             case Accumulated(partial):
                 self._parts[node.outputs[0]] = self._accumulate(node, partial)
+            case Dictated():
+                # The others send zeros. With nothing to wait for, the first would not pause, and
+                # its choice would reach them only after its own share of the experts.
+                first, *others = self._mirror(node)
+                for at, output in enumerate(node.outputs):
+                    self._parts[output] = [first[at], *(other[at] * 0 for other in others)]
             case None:
-                inputs = zip(*map(self._whole, node.inputs), strict=True)
-                copies = [node.over(each).outputs for each in inputs]
+                copies = self._mirror(node)
                 for at, output in enumerate(node.outputs):
                     self._parts[output] = [copy[at] for copy in copies]
+
+    def _mirror(self, node: Node) -> list[tuple[Tensor, ...]]:
+        inputs = zip(*map(self._whole, node.inputs), strict=True)
+        return [node.over(each).outputs for each in inputs]
 
     def _share(self, node: Node, shared: Shared) -> list[tuple[Tensor, ...]]:
         """Each member's outputs, if it has a part."""
@@ -149,7 +163,6 @@ class _Sharder:
             parts = [
                 part if by == member else self._received(by, part) for by, part in held.items()
             ]
-            self._firsts.update([part for part in parts if part in self._senders][:1])
             if isinstance(placement, Split) and len(parts) > 1:
                 wholes.append(ir.concat(*parts, axis=placement.axis))
             else:

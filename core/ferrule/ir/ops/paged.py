@@ -215,6 +215,10 @@ def _(
     return (mixed / maximum(total, constant(1.0))).reshape(tokens, heads, values.width)
 
 
-# Cut at the same fractions, query heads stay with their KV head.
-attention.sharding(lambda *inputs, **attrs: [Way((1, None, None, None, None, 1, 1), 1)])
-sink_attention.sharding(lambda *inputs, **attrs: [Way((1, None, None, None, None, 1, 1, 0), 1)])
+@attention.sharding
+@sink_attention.sharding
+def _(q: Tensor, *rest: Tensor, scale: float, window: int) -> list[Way]:
+    """Cut at the same fractions, query heads stay with their KV head. All may share a lone one."""
+    *batch, keys, _ = rest[:6]
+    pools = None if keys.shape[1] == 1 else 1
+    return [Way((1, *[None] * len(batch), pools, pools, *[0] * len(rest[6:])), 1)]
