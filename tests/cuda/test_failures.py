@@ -11,6 +11,7 @@ from cuda.bindings import driver
 
 import ferrule
 from ferrule import ir, runtime
+from ferrule.engine.cache import PAGES
 from ferrule.plugin import DeviceOptions
 from ferrule.scheduler import CompiledGraph
 from ferrule_cuda.backend import CudaBackend
@@ -80,7 +81,7 @@ def test_a_model_outlives_a_cache_that_cannot_grow(gpu, path):
         live = gpu.live()
         gpu.fail("cuMemAlloc", RESULT.CUDA_ERROR_OUT_OF_MEMORY, after=1)
         with pytest.raises(ferrule.OutOfMemoryError, match="context"):
-            model._engine._runner._grow(64)
+            model._engine.scheduler.grow(PAGES.name, 64)
         assert gpu.live() == live
         np.testing.assert_array_equal(model.logits([1]), start)
 

@@ -14,6 +14,7 @@ from tests.kernelkit.gpu_checks import (
     logits,
     mean_kl,
 )
+from tests.kernelkit.hybrid_checks import HybridChecks
 from tests.models.oracles import ArchitectureChecks
 from tests.models.tiny import random_ids, write_llama
 from tests.text.vocabularies import SMOLLM
@@ -21,7 +22,13 @@ from tests.text.vocabularies import SMOLLM
 
 @pytest.mark.usefixtures("gpu")
 class TestOnTheEmulation(
-    ArchitectureChecks, ModelChecks, MemoryChecks, ThreadChecks, IndexChecks, DecoderChecks
+    ArchitectureChecks,
+    ModelChecks,
+    MemoryChecks,
+    ThreadChecks,
+    IndexChecks,
+    DecoderChecks,
+    HybridChecks,
 ):
     backend = "cuda"
     allocation = Allocation

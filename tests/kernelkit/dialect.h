@@ -12,6 +12,7 @@ typedef struct {
 #define STRUCT(name)        \
   typedef struct name name; \
   struct name
+#define UNROLLED
 #define to_float(x) ((float)(x))
 #define to_int(x) ((int)(x))
 #define to_uint(x) ((uint)(x))
@@ -20,7 +21,7 @@ extern const uint THREADS;
 uint thread_id(void), group_id(void), extent(uint dim);
 void sync(void);
 
-uint load(In words, uint at);
+uint load(In words, uint at), reload(Out words, uint at);
 uvec4 load4(In words, uint at);
 void store(Out words, uint at, uint word), store_half(Out words, uint at, uint bits);
 void post(Shared board, uint at, uint word), report(Fault fault, uint index, uint bound);
@@ -29,6 +30,7 @@ uint peek(Shared board, uint at);
 float as_float(uint bits), from_half(uint bits);
 uint as_uint(float value), to_half(float value);
 
+float mad(float a, float b, float c);
 float single(float x), single_of_two(float a, float b);
 #define exp single
 #define log single

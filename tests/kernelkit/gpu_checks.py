@@ -18,7 +18,8 @@ import ferrule
 from ferrule import ir, runtime
 from ferrule.conformance.draws import random_weight
 from ferrule.conformance.paged_batch import PagedBatch
-from ferrule.engine.graphs import PAGES, CacheLayout, load_network, step_graph
+from ferrule.engine.cache import PAGES, CacheLayout
+from ferrule.engine.graphs import load_network, step_graph
 from ferrule.ir.dtypes import WEIGHT_TYPES
 from ferrule.kernelkit import heap
 from ferrule.plugin import DeviceOptions
@@ -351,11 +352,12 @@ class DecoderChecks:
             self.assert_same_bits(ir.Weight("w", dtype, (256, dtype.block), blocks.reshape(-1)))
 
     @pytest.mark.parametrize("limit", [3, 40])
-    def test_a_constant_pool_is_read_as_planes(self, limit):
-        batch = PagedBatch(((37, 3),), 64, 64, ir.Q8_0, ir.Q8_0)
+    @pytest.mark.parametrize("dtype", [ir.Q8_0, ir.Q4_0], ids=str)
+    def test_a_constant_pool_is_read_as_planes(self, dtype, limit):
+        batch = PagedBatch(((37, 3),), 64, 64, dtype, dtype)
         inputs = batch.inputs()
         stored = (np.nan_to_num(pool) for pool in batch.pools(inputs).values())
-        pools = [ir.constant(ir.Weight("w", ir.Q8_0, x.shape, ir.Q8_0.encode(x))) for x in stored]
+        pools = [ir.constant(ir.Weight("w", dtype, x.shape, dtype.encode(x))) for x in stored]
         graph = batch._attend(limit, inputs["table"].shape, pools)
         del inputs["k"], inputs["v"]
         expected = ir.evaluate(graph, inputs)["out"]

@@ -15,6 +15,7 @@ from tests.kernelkit.gpu_checks import (
     ThreadChecks,
     TraceChecks,
 )
+from tests.kernelkit.hybrid_checks import HybridChecks
 from tests.models.oracles import ArchitectureChecks
 from tests.opencl.setups import INTEL
 
@@ -29,6 +30,7 @@ class TestOnPocl(
     DialectChecks,
     ThreadChecks,
     TraceChecks,
+    HybridChecks,
 ):
     backend = "opencl"
     allocation = _Memory

@@ -31,6 +31,11 @@ ATTENTION = (
     r"op/attention/(blind/|f16-f16-7x33|group1-f32|group7-f16|window5-|page1-q8_0)"
     r"|contract/device/bad_cache_indices"
 )
+HYBRID = (
+    r"op/(route/(softmax-288x8|sigmoid-61x6)|hadamard/limit1$|cache_write/extremes/q4_0"
+    r"|expert_matmul/(f32-5x2|mxfp4-5x2)|expert_sum/bf16-5x2|causal_conv/33x8"
+    r"|delta_net/2x80x5|sink_attention/q4_0-width64)"
+)
 
 
 def with_little_staging():
@@ -51,9 +56,9 @@ def under_oclgrind(pattern, folder, make_backend=with_little_staging):
 
 @pytest.mark.slow
 def test_the_log_is_empty_for_every_kernel(tmp_path):
-    patterns = ATTENTION, PRODUCTS, LONG_TAIL
+    patterns = ATTENTION, PRODUCTS, LONG_TAIL, HYBRID
     with ThreadPoolExecutor(2) as pool:
-        runs = list(pool.map(under_oclgrind, patterns, (tmp_path / name for name in "abc")))
+        runs = list(pool.map(under_oclgrind, patterns, (tmp_path / name for name in "abcd")))
     for results, log in runs:
         assert not log[:3000] and not [r for r in results if r.outcome != "passed"]
     built = {path.name.partition("_128")[0] for path in tmp_path.rglob("*.cl")}

@@ -11,6 +11,7 @@ from tests.kernelkit.gpu_checks import (
     ThreadChecks,
     TraceChecks,
 )
+from tests.kernelkit.hybrid_checks import HybridChecks
 from tests.models.oracles import ArchitectureChecks
 
 
@@ -24,6 +25,7 @@ class TestOnTheCpuDevice(
     DialectChecks,
     ThreadChecks,
     TraceChecks,
+    HybridChecks,
 ):
     backend = "sycl"
     allocation = Allocation

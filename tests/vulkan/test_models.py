@@ -11,6 +11,7 @@ from tests.kernelkit.gpu_checks import (
     ThreadChecks,
     TraceChecks,
 )
+from tests.kernelkit.hybrid_checks import HybridChecks
 from tests.models.oracles import ArchitectureChecks
 
 
@@ -25,6 +26,7 @@ class TestOnLavapipe(
     DialectChecks,
     ThreadChecks,
     TraceChecks,
+    HybridChecks,
 ):
     backend = "vulkan"
     allocation = Allocation

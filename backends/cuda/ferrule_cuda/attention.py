@@ -23,7 +23,7 @@ def attention_rules(features: Features, deterministic: bool) -> dict[str, Rule]:
 
 
 def _suits_cores(kit: Lowering, job: Attention) -> bool:
-    """The kernel reads halves, and Q8_0 as a state stores it."""
+    """The kernel reads halves, and blocks as a state stores them."""
     return job.tokens.limit > FEW_TOKENS and all(
         pool.dtype is not ir.F32 and pool.width % 8 == 0 and kit.values(pool).state
         for pool in (job.keys, job.values)

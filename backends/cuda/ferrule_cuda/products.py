@@ -5,7 +5,6 @@ from __future__ import annotations
 from ferrule import ir
 from ferrule.ir import Tensor
 from ferrule.kernelkit import Lowering, Product, Rule, Variant, View, rules_for_products
-from ferrule.plugin import FEW_TOKENS
 from ferrule_cuda.features import Features
 from ferrule_cuda.source import tuned
 from ferrule_cuda.variants import LEAN_TYPES, VARIANTS, number
@@ -19,8 +18,7 @@ def product_rules(features: Features, deterministic: bool) -> dict[str, Rule]:
 
     def lower(kit: Lowering, product: Product) -> None:
         variant = _roomy_variant(product)
-        # With few tokens, reading the weights again for each four beats padding tiles.
-        if variant and (deterministic or product.tokens.limit <= FEW_TOKENS):
+        if variant and (deterministic or product.few):
             for some in product.in_threes():
                 _matvec(kit, some, variant, features)
         else:
@@ -34,7 +32,7 @@ def _roomy_variant(product: Product) -> Variant | None:
     rounded = any(w.dtype.quantized for w in product.matrices)
     for variant in VARIANTS["matvec"]:
         fits = not rounded or product.x.width <= 32 * variant.constants["GROUPS"]
-        if fits and variant.constants["TOKENS"] <= product.tokens.limit:
+        if fits and variant.constants["TOKENS"] <= (1 if product.ids else product.tokens.limit):
             return variant
     return None
 
@@ -42,9 +40,9 @@ def _roomy_variant(product: Product) -> Variant | None:
 def _matvec(kit: Lowering, product: Product, variant: Variant, features: Features) -> None:
     """Each block rounds the tokens for itself, so there are only as many as can run at once."""
     rows = number("matvec", "ROWS")
-    pairs = sum(-(-w.type.bounds[0] // rows) for w, _ in product.targets)
+    pairs = sum(-(-height // rows) for height in product.heights)
     warps = variant.threads // 32
-    turns = -(-pairs // (warps * variant.min_blocks * features.multiprocessors))
+    turns = -(-pairs * product.chosen // (warps * variant.min_blocks * features.multiprocessors))
     blocks = -(-pairs // (warps * turns))
     kit.launch(
         tuned("matvec"),
@@ -57,7 +55,7 @@ def _matvec(kit: Lowering, product: Product, variant: Variant, features: Feature
 
 
 def _kind(kit: Lowering, w: Tensor, features: Features) -> str:
-    """A Q8_0 state keeps its file layout, which only the kernel for floats reads."""
+    """A Q8_0 or Q4_0 state keeps its file layout, which only the kernel for floats reads."""
     if kit.values(w).planes:
         if w.dtype.group == 16:
             return "SIDED_SHIFTED" if w.dtype.has_minimum else "SIDED"
@@ -67,11 +65,12 @@ def _kind(kit: Lowering, w: Tensor, features: Features) -> str:
 
 def _tiled(kit: Lowering, product: Product, features: Features) -> None:
     tokens, per_row = number("tiled", "TILE_TOKENS"), number("tiled", "THREADS_PER_ROW")
-    batches = -(-min(product.tokens.limit, _TYPICAL_PROMPT) // tokens)
+    batches = max(-(-min(product.tokens.limit, _TYPICAL_PROMPT) // tokens), product.experts)
+    product = product.grouped(kit, tokens)
     operands = product.operands(kit)
 
     def multiply(w: Tensor, y: Tensor | View, ending: int, other: Tensor | View) -> None:
-        kind, rows = _kind(kit, w, features), w.type.bounds[0]
+        kind, rows = _kind(kit, w, features), w.type.bounds[-2]
         x, scales = operands(
             "floats" if kind == "FLOATS" else "halves" if kind == "HALVES" else "codes"
         )
@@ -84,7 +83,7 @@ def _tiled(kit: Lowering, product: Product, features: Features) -> None:
         threads = max(sizes) if busy else min(sizes)
         kit.launch(
             tuned("tiled"),
-            product.tokens.tiles(tokens) * -(-rows * per_row // threads),
+            product.spans(tokens) * -(-rows * per_row // threads),
             threads=threads,
             x=x,
             scales=scales,
@@ -93,8 +92,7 @@ def _tiled(kit: Lowering, product: Product, features: Features) -> None:
             y=y,
             ending=ending,
             rows=rows,
-            width=product.x.width,
-            tokens=product.tokens,
+            **product.tiling(),
             **next(variant for variant in fitting if variant.threads == threads).constants,
         )
 

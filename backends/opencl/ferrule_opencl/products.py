@@ -7,7 +7,6 @@ from typing import Literal
 from ferrule import ir
 from ferrule.ir import Tensor
 from ferrule.kernelkit import Lowering, Product, Rule, View, rules_for_products
-from ferrule.plugin import FEW_TOKENS
 from ferrule_opencl.features import Features
 from ferrule_opencl.source import number, tuned
 
@@ -16,10 +15,9 @@ _MOST_LANES = 64
 
 def product_rules(features: Features, deterministic: bool) -> dict[str, Rule]:
     def lower(kit: Lowering, product: Product) -> None:
-        # With few tokens, reading the weights again for each four beats padding tiles.
-        if deterministic or product.tokens.limit <= FEW_TOKENS:
+        if deterministic or product.few:
             # One program for every batch is what makes a row's bits the same in all of them.
-            batch = 4 if deterministic or product.tokens.limit > 1 else 1
+            batch = 4 if (deterministic or product.tokens.limit > 1) and not product.ids else 1
             for some in product.in_threes():
                 _matvec(kit, some, batch)
         else:
@@ -38,7 +36,7 @@ def _lanes(w: Tensor, threads: int) -> int:
 def _matvec(kit: Lowering, product: Product, batch: int) -> None:
     lanes = _lanes(product.matrices[0], kit.threads)
     rows = kit.threads // lanes // (2 if product.gate else 1) * number("matvec.cl", "ROWS")
-    tiles = sum(-(-w.type.bounds[0] // rows) for w, _ in product.targets)
+    tiles = sum(-(-height // rows) for height in product.heights)
     kit.launch(
         tuned("matvec"),
         product.tokens.tiles(batch) * tiles,
@@ -58,17 +56,18 @@ def _form(kit: Lowering, w: Tensor, features: Features) -> Literal["floats", "ha
 
 
 def _tiled(kit: Lowering, product: Product, features: Features) -> None:
-    width, batches = product.x.width, product.tokens.tiles(number("tiles.h", "TILE_TOKENS"))
+    width, tokens = product.x.width, number("tiles.h", "TILE_TOKENS")
+    product = product.grouped(kit, tokens)
     tile_rows = kit.threads // number("tiles.h", "THREADS_PER_ROW")
     operands = product.operands(kit)
 
     def multiply(w: Tensor, y: Tensor | View, ending: int, other: Tensor | View) -> None:
-        form, rows = _form(kit, w, features), w.type.bounds[0]
+        form, rows = _form(kit, w, features), w.type.bounds[-2]
         x, factors = operands(form)
         constants = {"RAGGED": width % 8 != 0, "HALVES": form == "halves"}
         kit.launch(
             tuned("tiled_dots" if form == "codes" else "tiled"),
-            batches * -(-rows // tile_rows),
+            product.spans(tokens) * -(-rows // tile_rows),
             x=x,
             factors=factors,
             other=other,
@@ -76,8 +75,7 @@ def _tiled(kit: Lowering, product: Product, features: Features) -> None:
             y=y,
             ending=ending,
             rows=rows,
-            width=width,
-            tokens=product.tokens,
+            **product.tiling(),
             **({} if form == "codes" else constants),
         )
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from ferrule.ir import Tensor
 from ferrule.kernelkit import Lowering, Product, Rule, View, rules_for_products
-from ferrule.plugin import FEW_TOKENS
 from ferrule_sycl.limits import Limits
 from ferrule_sycl.source import kernels, number
 
@@ -13,7 +12,7 @@ def product_rules(limits: Limits, deterministic: bool) -> dict[str, Rule]:
     """A token's bits are the same in every form of one kernel, but differ between the two."""
 
     def lower(kit: Lowering, product: Product) -> None:
-        few = deterministic or product.tokens.limit <= FEW_TOKENS
+        few = deterministic or product.few
         if few and 4 * _board_words(product, 1, limits) <= limits.local_bytes:
             for some in product.in_threes():
                 _matvec(kit, some, limits)
@@ -31,12 +30,13 @@ def _board_words(product: Product, tokens: int, limits: Limits) -> int:
 def _matvec(kit: Lowering, product: Product, limits: Limits) -> None:
     """Each work group rounds the tokens for itself, so there are only as many as can run at once.
     Several tokens share the reading of the weights, while two work groups' worth fit."""
-    tokens = number("matvec.cpp", "MOST_TOKENS") if product.tokens.limit > 1 else 1
+    several = product.tokens.limit > 1 and not product.ids
+    tokens = number("matvec.cpp", "MOST_TOKENS") if several else 1
     while tokens > 1 and 2 * 4 * _board_words(product, tokens, limits) > limits.local_bytes:
         tokens //= 2
     rows = number("matvec.cpp", "ROWS")
-    pairs = sum(-(-w.type.bounds[0] // rows) for w, _ in product.targets)
-    turns = max(-(-pairs // limits.resident), 1)
+    pairs = sum(-(-height // rows) for height in product.heights)
+    turns = max(-(-pairs * product.chosen // limits.resident), 1)
     sharers = -(-pairs // (limits.sub_groups * turns))
     kit.launch(
         kernels()["matvec"],
@@ -51,15 +51,16 @@ def _matvec(kit: Lowering, product: Product, limits: Limits) -> None:
 
 
 def _tiled(kit: Lowering, product: Product, limits: Limits) -> None:
-    batches = product.tokens.tiles(number("tiled.cpp", "OWN_TOKENS") * limits.sub_groups)
+    tokens = number("tiled.cpp", "OWN_TOKENS") * limits.sub_groups
+    product = product.grouped(kit, tokens)
     operands = product.operands(kit)
 
     def multiply(w: Tensor, y: Tensor | View, ending: int, other: Tensor | View) -> None:
         x, scales = operands("codes" if kit.values(w).planes else "floats")
-        rows = w.type.bounds[0]
+        rows = w.type.bounds[-2]
         kit.launch(
             kernels()["tiled"],
-            batches * -(-rows // number("tiled.cpp", "TILE_ROWS")),
+            product.spans(tokens) * -(-rows // number("tiled.cpp", "TILE_ROWS")),
             x=x,
             scales=scales,
             other=other,
@@ -70,8 +71,7 @@ def _tiled(kit: Lowering, product: Product, limits: Limits) -> None:
             board_words=number("tiled.cpp", "BOARD_WORDS"),
             ending=ending,
             rows=rows,
-            width=product.x.width,
-            tokens=product.tokens,
+            **product.tiling(),
         )
 
     product.one_by_one(kit, multiply)

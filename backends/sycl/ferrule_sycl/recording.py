@@ -81,7 +81,7 @@ class SyclRecording:
 
 class _Bound:
     """A launch's arguments as dpctl takes them: pointers as they are, and numbers by address. A
-    `Shared` has a word for each thread, unless the kernel has a parameter `board_words`."""
+    `Shared` has its kernel's depth, unless there is a parameter `board_words`."""
 
     def __init__(self, launch: Launch, address: Address, table: int) -> None:
         fields = launch.kernel.fields
@@ -90,7 +90,8 @@ class _Bound:
         packed = [(api.POINTER, table)]
         for place, (field, argument) in enumerate(zip(fields, launch.arguments, strict=True)):
             if field.kind == "Shared":
-                words = cast("int", given.get("board_words", launch.threads))
+                usual = launch.threads * launch.kernel.board_depth
+                words = cast("int", given.get("board_words", usual))
                 packed.append((api.LOCAL_MEMORY, _local_memory(4 * words)))
             elif argument is None or isinstance(argument, View):
                 packed.append((api.POINTER, address(argument)))

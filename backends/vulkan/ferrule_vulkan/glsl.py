@@ -54,6 +54,7 @@ class Shader:
         yield from (f"#extension {name} : require" for name in extensions)
         yield f"#define SUBGROUPS {int(self.subgroups)}"
         yield f"#define CORES {int(needs_cores(self.kernel))}"
+        yield f"#define BOARD_DEPTH {self.kernel.board_depth}u"
         yield "layout(local_size_x = 128, local_size_x_id = 0) in;"
         yield "const uint THREADS = gl_WorkGroupSize.x;"
         constants = ["WINDOW", *self._named("Constant")]
@@ -82,6 +83,9 @@ class Shader:
             yield f"{type} {function}(uint _binding, uint _at) {{ {type} _value = {type}(0u);"
             yield from (self._touch(name, type, "_value = {0};") for name in reads)
             yield "return _value; }"
+        yield "uint reload(uint _binding, uint _at) { uint _value = 0u;"
+        yield from (self._touch(name, "uint", "_value = {0};") for name in self._named("Out"))
+        yield "return _value; }"
         yield "void store(uint _binding, uint _at, uint _value) {"
         yield from (self._touch(name, "uint", "{0} = _value;") for name in writes)
         yield "}\nvoid replace_bits(uint _binding, uint _at, uint _mask, uint _value) {"

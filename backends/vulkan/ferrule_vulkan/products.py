@@ -5,7 +5,6 @@ from __future__ import annotations
 from ferrule import ir
 from ferrule.ir import Tensor
 from ferrule.kernelkit import Argument, Lowering, Product, Rule, View, rules_for_products
-from ferrule.plugin import FEW_TOKENS
 from ferrule_vulkan.features import Features
 from ferrule_vulkan.glsl import number, tuned
 
@@ -20,21 +19,15 @@ _SHORT_PROMPT = 96
 
 def product_rules(features: Features, deterministic: bool) -> dict[str, Rule]:
     def lower(kit: Lowering, product: Product) -> None:
-        # With few tokens, reading the weights again for each four beats padding tiles.
-        if deterministic or product.tokens.limit <= FEW_TOKENS:
+        if deterministic or product.few:
             # One pipeline for every batch is what makes a row's bits the same in all of them.
-            batch = 4 if deterministic or product.tokens.limit > 1 else 1
+            batch = 4 if (deterministic or product.tokens.limit > 1) and not product.ids else 1
             for some in product.in_threes():
                 _matvec(kit, some, features, batch)
         else:
             _matmat(kit, product, features)
 
     return rules_for_products(lower)
-
-
-def _shape(product: Product) -> dict[str, Argument]:
-    width = product.x.width
-    return {"RAGGED": width % 8 != 0, "width": width, "tokens": product.tokens}
 
 
 def _lanes(w: Tensor, most: int) -> int:
@@ -45,10 +38,11 @@ def _lanes(w: Tensor, most: int) -> int:
 
 
 def _matvec(kit: Lowering, product: Product, features: Features, batch: int) -> None:
-    heights = [w.type.bounds[0] for w, _ in product.targets]
+    heights = product.heights
     lanes = _lanes(product.matrices[0], features.subgroup or 32)
     teams = _THREADS // lanes
-    rows = next((rows for rows in (4, 2) if sum(heights) >= _BUSY_GROUPS * teams * rows), 1)
+    every_row = sum(heights) * product.chosen
+    rows = next((rows for rows in (4, 2) if every_row >= _BUSY_GROUPS * teams * rows), 1)
     tiles = sum(-(-height // (teams * rows)) for height in heights)
     kit.launch(
         tuned("matvec"),
@@ -63,14 +57,19 @@ def _matvec(kit: Lowering, product: Product, features: Features, batch: int) -> 
         LANES=lanes,
         CHUNK=512 if batch == 1 else 256,
         eps=product.eps,
+        RAGGED=product.x.width % 8 != 0,
+        width=product.x.width,
+        tokens=product.tokens,
         **product.slots(),
-        **_shape(product),
     )
 
 
 def _matmat(kit: Lowering, product: Product, features: Features) -> None:
     """Halves cannot hold every f32 or bf16 weight, so those stay off the matrix cores."""
-    given = _shape(product)
+    limit = product.tokens.limit
+    short = min(_SHORT_PROMPT, limit)
+    product = product.grouped(kit, _expert_tile(product)[1])
+    given: dict[str, Argument] = {"RAGGED": product.x.width % 8 != 0, **product.tiling()}
     if features.cores and all(w.dtype not in (ir.F32, ir.BF16) for w in product.matrices):
         kernel, threads = tuned("tiled_cores"), number("tiled_cores", "WORKERS") * features.subgroup
         given["halves"], given["factors"] = product.halved(kit)
@@ -79,14 +78,12 @@ def _matmat(kit: Lowering, product: Product, features: Features) -> None:
         kernel, threads = tuned("tiled"), number("tiled", "SIDE") ** 2
         given["x"] = product.normed(kit)
 
-    limit = product.tokens.limit
-    short = min(_SHORT_PROMPT, limit)
-
     def multiply(w: Tensor, y: Tensor | View, ending: int, other: Tensor | View) -> None:
-        alike, height = _tile(w, short) == _tile(w, limit), w.type.bounds[0]
+        height = w.type.bounds[-2]
+        alike = product.ids or _tile(height, short) == _tile(height, limit)
         for fewest, most in [(1, limit)] if alike else [(1, short), (short + 1, limit)]:
-            rows, tokens = _tile(w, most)
-            groups = product.tokens.tiles(tokens) * -(-height // rows)
+            rows, tokens = _expert_tile(product) if product.ids else _tile(height, most)
+            groups = product.spans(tokens) * -(-height // rows)
             tile = {"TILE_ROWS": rows, "TILE_TOKENS": tokens, "rows": height, "ending": ending}
             tile |= {"fewest": fewest, "most": most}
             kit.launch(kernel, groups, threads=threads, w=w, y=y, other=other, **tile, **given)
@@ -94,6 +91,11 @@ def _matmat(kit: Lowering, product: Product, features: Features) -> None:
     product.one_by_one(kit, multiply)
 
 
-def _tile(w: Tensor, count: int) -> tuple[int, int]:
-    busy = (t for t in _TILES if -(-w.type.bounds[0] // t[0]) * -(-count // t[1]) >= _BUSY_GROUPS)
+def _expert_tile(product: Product) -> tuple[int, int]:
+    """A longer tile pays only if an expert's even share of the tokens overflows a short one."""
+    return _TILES[0 if product.tokens.limit > product.experts * _TILES[-1][1] else -1]
+
+
+def _tile(height: int, count: int) -> tuple[int, int]:
+    busy = (t for t in _TILES if -(-height // t[0]) * -(-count // t[1]) >= _BUSY_GROUPS)
     return next(busy, _TILES[-1])

@@ -37,7 +37,7 @@ class Attention:
     """The query heads of each KV head."""
     most_keys: int
     arguments: dict[str, Argument]
-    """The tensors, and all that `READ_PAGING` in `paging.h` takes, by their parameters' names."""
+    """The tensors, and all that `READ_PAGING` and `with_sink` take, by their parameters' names."""
 
     def split(
         self, kit: Lowering, *, most: int, busy: int | None, only_lone: bool = False
@@ -60,25 +60,29 @@ class Attention:
     def join(self, kit: Lowering, split: Split) -> None:
         """Makes `y` from the parts, wherever there is more than one."""
         _, heads, width = self.y.type.bounds
-        shape: dict[str, Argument] = {"heads": heads, "width": width, "tokens": self.tokens}
+        shape: dict[str, Argument] = {"heads": heads, "width": width}
+        shape |= {name: self.arguments[name] for name in ("tokens", "sinks", "sink_count")}
         if split.room > 1:
             groups = Size(min(split.room, split.tokens) * heads)
             kit.launch("join_splits", groups, y=self.y, **split.arguments, **shape)
 
 
 def rules_for_attention(lower: Callable[[Lowering, Attention], None]) -> dict[str, Rule]:
-    return {"attention": Rule(lambda kit, node: lower(kit, _read(node)), ("scale", "window"))}
+    rule = Rule(lambda kit, node: lower(kit, _read(node)), ("scale", "window"))
+    return dict.fromkeys(("attention", "sink_attention"), rule)
 
 
 def _read(node: Node) -> Attention:
     names = "q", "sequences", "positions", "ends", "page_table", "keys", "values"
-    (q, *_, table, keys, values), (y,) = node.inputs, node.outputs
+    (q, _, _, _, table, keys, values, *sinks), (y,) = node.inputs, node.outputs
     _, kv_heads, page_size, _ = keys.type.bounds
     tokens, group = Size.of(q.shape[0]), q.type.bounds[1] // kv_heads
     sequences, most_keys = Size.of(table.shape[0]), table.width * page_size
     arguments: dict[str, Argument] = {
-        **dict(zip(names, node.inputs, strict=True)),
+        **dict(zip(names, node.inputs, strict=False)),
         "y": y,
+        "sinks": sinks[0] if sinks else q,
+        "sink_count": sinks[0].width if sinks else 0,
         "KEY_WIDTH": keys.width,
         "VALUE_WIDTH": values.width,
         "PAGE_SIZE": page_size,

@@ -54,6 +54,11 @@ class Kernel:
             fields += (Parameter(kind, parameter.name + end) for end, kind in parts.items())
         return tuple(fields)
 
+    @functools.cached_property
+    def board_depth(self) -> int:
+        """The words that its `Shared` has for each thread."""
+        return int(dict(_DEFINE.findall(self.preamble)).get("BOARD_DEPTH", 1))
+
     @property
     def prologue(self) -> str:
         compounds = (parameter for parameter in self.parameters if parameter.kind in _COMPOUNDS)

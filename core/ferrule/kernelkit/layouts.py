@@ -15,6 +15,7 @@ import numpy as np
 
 from ferrule import ir
 from ferrule.ir import Array, DType, Weight
+from ferrule.ir.dtypes import WRITABLE
 from ferrule.kernelkit import repacking
 from ferrule.kernelkit.kernel import PORTABLE, read_defines
 
@@ -69,8 +70,8 @@ def format_of(dtype: DType, *, state: bool = False) -> int:
     code = read_defines(PORTABLE / "formats.h")
     if not dtype.quantized:
         return code["WORDS" if dtype.bits == 32 else dtype.name.upper()]
-    if state and dtype is ir.Q8_0:  # No op writes another block format, so those stay zeros.
-        return code["STORED_Q8_0"]
+    if state and dtype in WRITABLE:  # No op writes another block format, so those stay zeros.
+        return code[f"STORED_{dtype.name.upper()}"]
     layout = _LAYOUTS[dtype]
     fields = {
         "BITS": layout.words,

@@ -9,8 +9,10 @@ from ferrule import ir
 from ferrule.ir import Node, Tensor
 from ferrule.kernelkit.kernel import PORTABLE, read_defines
 from ferrule.kernelkit.launch import Size
+from ferrule.kernelkit.layouts import format_of
 from ferrule.kernelkit.lowering import Argument, Lowering, Rule
-from ferrule.kernelkit.selection import lower_top_k
+from ferrule.kernelkit.recurrent import lower_causal_conv, lower_delta_net
+from ferrule.kernelkit.selection import lower_route, lower_top_k
 
 _VALUES_PER_THREAD = 8
 
@@ -18,6 +20,10 @@ _VALUES_PER_THREAD = 8
 def _code(name: str, x: Tensor) -> int:
     code = read_defines(PORTABLE / "arithmetic.h")
     return code[name.upper()] | (code["INTEGERS"] if x.dtype is ir.I32 else 0)
+
+
+def activation_code(name: str) -> int:
+    return read_defines(PORTABLE / "activations.h")[name.upper()]
 
 
 def _count(x: Tensor) -> Size:
@@ -51,7 +57,7 @@ def _cast(kit: Lowering, node: Node) -> None:
     if ir.I32 in (x.dtype, y.dtype):
         _unary(kit, node)
     else:
-        kit.each("decode", _count(y), x=x, y=y)
+        kit.each("decode", _count(y), x=x, y=y, run=1, y_stride=1, y_start=0)
 
 
 def _binary(kit: Lowering, node: Node) -> None:
@@ -66,7 +72,13 @@ def _where(kit: Lowering, node: Node) -> None:
 
 def _glu(kit: Lowering, node: Node) -> None:
     (gate, up), (y,) = node.inputs, node.outputs
-    kit.each("glu", _count(y), gate=gate, up=up, y=y)
+    activation = activation_code(node.attrs["activation"])
+    kit.each("glu", _count(y), gate=gate, up=up, y=y, activation=activation)
+
+
+def _hadamard(kit: Lowering, node: Node) -> None:
+    (x,), (y,), size = node.inputs, node.outputs, node.attrs["size"]
+    kit.each("hadamard", _count(y), x=x, y=y, size=size, factor=size**-0.5)
 
 
 def _team(kit: Lowering, length: int) -> int:
@@ -140,7 +152,10 @@ def _concat(kit: Lowering, node: Node) -> None:
     (y,), axis, start = node.outputs, node.attrs["axis"], 0
     for x in node.inputs:
         run, target = _run(x, axis), {"y_stride": _run(y, axis), "y_start": start}
-        kit.each("copy", _count(x), x=x, y=y, run=run, x_stride=run, x_start=0, **target)
+        if x.dtype is y.dtype:
+            kit.each("copy", _count(x), x=x, y=y, run=run, x_stride=run, x_start=0, **target)
+        else:
+            kit.each("decode", _count(x), x=x, y=y, run=run, **target)
         start += run
 
 
@@ -186,7 +201,7 @@ def _store(kit: Lowering, node: Node) -> None:
         pool=pool,
         slots=slots,
         UNIT=unit,
-        HALVES=pool.dtype is ir.F16,
+        FORMAT=format_of(pool.dtype, state=True),
         heads=heads,
         page_size=page_size,
         capacity=capacity,
@@ -207,7 +222,11 @@ LONG_TAIL = {
     "rms_norm": Rule(_rms_norm, ("eps",)),
     "rope": Rule(_rope, ("adjacent", "offset")),
     "rope_write": Rule(_store, ("adjacent", "offset")),
-    "glu": Rule(_glu),
+    "glu": Rule(_glu, ("activation",)),
+    "hadamard": Rule(_hadamard, ("size",)),
+    "route": Rule(lower_route, ("k", "scoring", "normalize", "scale")),
+    "causal_conv": Rule(lower_causal_conv),
+    "delta_net": Rule(lower_delta_net, ("eps",)),
     "top_k": Rule(lower_top_k, ("k",)),
     "transpose": Rule(_transpose, ("axes",)),
     "where": Rule(_where),

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ferrule.ir import Q8_0, Body, Graph, Node, Tensor, Weight
+from ferrule.ir import Body, Graph, Node, Tensor, Weight
+from ferrule.ir.dtypes import WRITABLE
 from ferrule.kernelkit.heap import Heap, aligned
 from ferrule.kernelkit.kernel import Kernel, portable_kernels
 from ferrule.kernelkit.launch import Launch, Size, Values, View
@@ -99,7 +100,7 @@ class Lowering:
         view = self.view(tensor)
         state = isinstance(view.buffer, int)
         groups = 0 if state else math.prod(tensor.type.bounds) // GROUP
-        planes = tensor.dtype.quantized and not (state and tensor.dtype is Q8_0)
+        planes = tensor.dtype.quantized and not (state and tensor.dtype in WRITABLE)
         return Values(view, format_of(tensor.dtype, state=state), groups, state, planes)
 
     def lower(self, graph: Graph) -> list[Launch | Loop]:

@@ -1,4 +1,4 @@
-"""What every backend's rule for a matrix product needs, whichever fusion it is part of."""
+"""What every backend's rule for a matrix product needs, whichever op it is part of."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ from typing import Literal
 from ferrule.ir import Node, Tensor
 from ferrule.kernelkit.kernel import PORTABLE, read_defines
 from ferrule.kernelkit.launch import Size, View
-from ferrule.kernelkit.long_tail import LONG_TAIL
+from ferrule.kernelkit.long_tail import LONG_TAIL, activation_code
 from ferrule.kernelkit.lowering import Argument, Lowering, Rule
+from ferrule.plugin import FEW_TOKENS
 
 Place = Tensor | View
 Form = Literal["floats", "halves", "codes"]
@@ -19,29 +20,58 @@ Form = Literal["floats", "halves", "codes"]
 
 @dataclass(frozen=True)
 class Product:
-    """`x`, normed if there is a `gain`, times some matrices; then a residual or a gate, if any."""
+    """`x`, normed if there is a `gain`, times some matrices; then a residual or a gate, if any.
+
+    With `ids` the matrices are stacks of experts, and each slot of each token counts as a token.
+    """
 
     x: Tensor
-    targets: Sequence[tuple[Tensor, Tensor]]
+    targets: Sequence[tuple[Tensor, Place]]
     """Each matrix, and where its result goes."""
     gain: Tensor | None = None
     eps: float = 0.0
     residual: Tensor | None = None
     gate: Tensor | None = None
+    activation: str = "silu"
+    ids: Tensor | None = None
+    routes: View | None = None
+    sources: View | None = None
+    """What `group_pairs` makes of the ids, once the product is `grouped`."""
 
     @property
     def tokens(self) -> Size:
-        return Size.of(*self.x.shape[:-1])
+        return Size.of(*(self.ids.shape if self.ids else self.x.shape[:-1]))
+
+    @property
+    def few(self) -> bool:
+        """Whether reading the weights again for every few tokens beats padding tiles."""
+        return (self.ids.type.bounds[0] if self.ids else self.tokens.limit) <= FEW_TOKENS
+
+    @property
+    def experts(self) -> int:
+        return self.matrices[0].type.bounds[0] if self.ids else 0
+
+    @property
+    def chosen(self) -> int:
+        """How many matrices of a stack each token meets."""
+        return self.ids.width if self.ids else 1
 
     @property
     def matrices(self) -> list[Tensor]:
         return [w for w, _ in self.targets] + ([self.gate] if self.gate else [])
 
     @property
+    def heights(self) -> list[int]:
+        """The rows of each target's matrix, or of one of its experts."""
+        return [w.type.bounds[-2] for w, _ in self.targets]
+
+    @property
     def ending(self) -> int:
         """As `endings.h` numbers them."""
-        name = "GATED" if self.gate else "ADDED" if self.residual else "PLAIN"
-        return read_defines(PORTABLE / "endings.h")[name]
+        code = read_defines(PORTABLE / "endings.h")
+        if self.gate:
+            return code["GATED"] + activation_code(self.activation)
+        return code["ADDED" if self.residual else "PLAIN"]
 
     def in_threes(self) -> list[Product]:
         starts = range(0, len(self.targets), 3)
@@ -49,12 +79,14 @@ class Product:
 
     def slots(self) -> dict[str, Argument]:
         """For a kernel that takes three matrices at once: `w0`, `y0`, `rows0` and so on, with the
-        gate as `w1`, and the gain or the residual as `other`. An unused slot has no rows."""
+        gate as `w1`, and the gain or the residual as `other`. An unused slot has no rows. With
+        `experts` it must take one token at a time, of which `share` read each row of `x`."""
         slots: dict[str, Argument] = {"other": self.gain or self.residual or self.x}
+        slots |= {"ids": self.ids or self.x, "experts": self.experts, "share": self._share}
         for slot in range(3):
             used = slot < len(self.targets)
             w, y = self.targets[slot * used]
-            slots |= {f"w{slot}": w, f"y{slot}": y, f"rows{slot}": w.type.bounds[0] * used}
+            slots |= {f"w{slot}": w, f"y{slot}": y, f"rows{slot}": w.type.bounds[-2] * used}
         return slots | ({"w1": self.gate} if self.gate else {})
 
     def arguments(self) -> dict[str, Argument]:
@@ -63,13 +95,44 @@ class Product:
         given: dict[str, Argument] = {"x": self.x, "width": self.x.width, "tokens": self.tokens}
         return self.slots() | norm | given | {"ending": self.ending}
 
+    def grouped(self, kit: Lowering, length: int) -> Product:
+        """Ready for tiles of `length` tokens. With experts, its operands are sorted by those."""
+        if not self.ids:
+            return self
+        pairs = self.tokens.limit
+        routes = kit.scratch(16 * self.spans(length).limit + 4 * pairs)
+        sources = kit.scratch(4 * pairs)
+        kit.launch(
+            "group_pairs",
+            Size(self.experts),
+            ids=self.ids,
+            routes=routes,
+            sources=sources,
+            experts=self.experts,
+            share=self._share,
+            length=length,
+            tokens=self.tokens,
+        )
+        return replace(self, routes=routes, sources=sources)
+
+    def spans(self, length: int) -> Size:
+        """At least as many as `span_count` in `spans.h` gives."""
+        if self.ids:
+            return Size(self.tokens.limit // length + self.experts)
+        return self.tokens.tiles(length)
+
+    def tiling(self) -> dict[str, Argument]:
+        """The `width`, and what `spans.h` takes, for a product that is `grouped`."""
+        routing: dict[str, Argument] = {"routes": self.routes or self.x, "experts": self.experts}
+        return routing | {"width": self.x.width, "tokens": self.tokens}
+
     def one_by_one(
         self, kit: Lowering, multiply: Callable[[Tensor, Place, int, Place], None]
     ) -> None:
         """Calls `multiply(w, y, ending, other)` for each matrix, the gate first."""
         other: Place = self.residual or self.x
         if self.gate:
-            gates = kit.scratch(4 * self.tokens.limit * self.gate.type.bounds[0])
+            gates = kit.scratch(4 * self.tokens.limit * self.heights[0])
             multiply(self.gate, gates, replace(self, gate=None).ending, other)
             other = gates
         for w, y in self.targets:
@@ -89,12 +152,17 @@ class Product:
 
     def normed(self, kit: Lowering) -> Place:
         """The tokens in f32."""
-        if self.gain is None:
-            return self.x
-        x, y, rows = self.x, kit.scratch(self.x.type.nbytes), self.tokens
-        sizes = {"rows": rows, "width": Size(x.width)}
-        kit.launch("rms_norm", rows, x=x, gain=self.gain, y=y, eps=self.eps, **sizes)
-        return y
+        x, rows = self.x, Size.of(*self.x.shape[:-1])
+        if self.gain:
+            y, sizes = kit.scratch(x.type.nbytes), {"rows": rows, "width": Size(x.width)}
+            kit.launch("rms_norm", rows, x=x, gain=self.gain, y=y, eps=self.eps, **sizes)
+            return y
+        if self.sources:
+            count, sizes = self.tokens * x.width, {"rows": rows, "picks": self.tokens}
+            y = kit.scratch(4 * count.limit)
+            kit.each("gather", count, table=x, indices=self.sources, y=y, inner=x.width, **sizes)
+            return y
+        return x
 
     def halved(self, kit: Lowering) -> tuple[View, View]:
         """The tokens in f16, each padded to a multiple of 32, and a factor for each."""
@@ -110,27 +178,48 @@ class Product:
         self._round(kit, "quantize", codes=codes, scales=scales)
         return codes, scales
 
+    @property
+    def _share(self) -> int:
+        return self.chosen if len(self.x.shape) == 2 else 1
+
     def _round(self, kit: Lowering, kernel: str, **outputs: View) -> None:
         x, tokens = self.x, self.tokens
-        norm: dict[str, Argument] = {"gain": self.gain or x, "normed": self.gain is not None}
+        given: dict[str, Argument] = {"gain": self.gain or x, "normed": self.gain is not None}
+        given |= {"sources": self.sources or x, "picked": self.sources is not None}
         kit.launch(
-            kernel, tokens, x=x, width=x.width, eps=self.eps, tokens=tokens, **norm, **outputs
+            kernel, tokens, x=x, width=x.width, eps=self.eps, tokens=tokens, **given, **outputs
         )
 
 
 def rules_for_products(lower: Callable[[Lowering, Product], None]) -> dict[str, Rule]:
-    """Rules for `matmul` and its fusions. Batched matrices are left to the portable kernel."""
+    """Rules for `matmul`, its fusions and the products with experts. Batched matrices are left to
+    the portable kernel."""
 
-    def rule(kit: Lowering, node: Node) -> None:
+    def plain(kit: Lowering, node: Node) -> None:
         product = _read(node)
         if all(len(w.shape) == 2 and not w.type.dim for w in product.matrices):
             lower(kit, product)
         else:
             LONG_TAIL["matmul"].lower(kit, node)
 
+    def routed(kit: Lowering, node: Node) -> None:
+        (x, ids, *gates, w), (y,) = node.inputs, node.outputs
+        lower(kit, Product(x, [(w, y)], gate=gates[0] if gates else None, ids=ids, **node.attrs))
+
+    def summed(kit: Lowering, node: Node) -> None:
+        (x, ids, weights, w), (y,) = node.inputs, node.outputs
+        products = kit.scratch(y.type.nbytes * ids.width)
+        lower(kit, Product(x, [(w, products)], ids=ids))
+        shape = {"slots": ids.width, "width": y.width}
+        kit.each("sum_slots", Size.of(*y.shape), products=products, weights=weights, y=y, **shape)
+
     return {
-        **dict.fromkeys(("matmul", "matmul_add"), Rule(rule, declines=_declines)),
-        **dict.fromkeys(("norm_matmul", "norm_glu"), Rule(rule, ("eps",), _declines)),
+        **dict.fromkeys(("matmul", "matmul_add"), Rule(plain, declines=_declines)),
+        "norm_matmul": Rule(plain, ("eps",), _declines),
+        "norm_glu": Rule(plain, ("eps", "activation"), _declines),
+        "expert_matmul": Rule(routed),
+        "expert_glu": Rule(routed, ("activation",)),
+        "expert_sum": Rule(summed),
     }
 
 
@@ -148,4 +237,4 @@ def _read(node: Node) -> Product:
     if node.op.name == "matmul":
         return product
     gate = weights[0] if node.op.name == "norm_glu" else None
-    return replace(product, gain=second, eps=node.attrs["eps"], gate=gate)
+    return replace(product, gain=second, gate=gate, **node.attrs)

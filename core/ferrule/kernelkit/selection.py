@@ -1,4 +1,4 @@
-"""The rule for `top_k`. `kernels/selection.c` has the method."""
+"""The rules for `top_k` and `route`. `kernels/selection.c` and `routing.c` have the methods."""
 
 from __future__ import annotations
 
@@ -24,3 +24,24 @@ def lower_top_k(kit: Lowering, node: Node) -> None:
     kit.launch("pile_tops", every_pile.tiles(piles_in_group), tops=tops, **dealt)
     kit.launch("sort_piles", every_pile, tops=tops, indices=indices, **dealt, **listed)
     kit.launch("merge_piles", every_list, indices=indices, y=y, k=k, count=every_list, **listed)
+
+
+def lower_route(kit: Lowering, node: Node) -> None:
+    (logits, *bias), (ids, weights) = node.inputs, node.outputs
+    tokens = Size.of(logits.shape[0])
+    kit.launch(
+        "route",
+        tokens,
+        logits=logits,
+        bias=bias[0] if bias else logits,
+        ids=ids,
+        weights=weights,
+        places=kit.scratch(logits.type.nbytes),
+        experts=logits.width,
+        k=ids.width,
+        biased=len(bias),
+        softmax=node.attrs["scoring"] == "softmax",
+        normalized=bool(node.attrs["normalize"]),
+        scale=node.attrs["scale"],
+        tokens=tokens,
+    )

@@ -100,6 +100,13 @@ FUNCTION float join_teams(float2& whole, const Joining& joining, uint h, uint co
   return sum;
 }
 
+// Gives the factor by which the sums so far fade.
+FUNCTION float add_sink(float2& whole, float sink) {
+  float peak = fmax(whole.x, sink), fade = __expf(whole.x - peak);
+  whole = make_float2(peak, fmaf(whole.y, fade, __expf(sink - peak)));
+  return fade;
+}
+
 // The device waits for this one block, so it keeps many loads in flight. A warp weighs one head's
 // splits, a lane for each. All the pointers start at the block's first head.
 FUNCTION void join_blocks(Out y, In parts, const float2* tallies, float (&shares)[HEADS][WIDTH],
@@ -131,11 +138,11 @@ FUNCTION void join_blocks(Out y, In parts, const float2* tallies, float (&shares
 
 // It takes only the `leading` tokens, and with `only_lone` only the lone ones among them.
 KERNEL attention(In q, In sequences, In positions, In ends, In page_table, Values keys,
-                 Values values, Out y, Out parts, Out tallies, Out arrivals, Fault fault,
+                 Values values, In sinks, Out y, Out parts, Out tallies, Out arrivals, Fault fault,
                  Constant WIDTH, Constant HEADS, Constant KEY_WIDTH, Constant VALUE_WIDTH,
-                 Constant PAGE_SIZE, uint kv_heads, uint group, uint room, uint most_splits,
-                 uint only_lone, uint table_width, uint window, float scale, Size leading,
-                 Size tokens, Size sequence_count, Size pages) {
+                 Constant PAGE_SIZE, uint sink_count, uint kv_heads, uint group, uint room,
+                 uint most_splits, uint only_lone, uint table_width, uint window, float scale,
+                 Size leading, Size tokens, Size sequence_count, Size pages) {
   __shared__ Joining joining;
   Paging paging;
   READ_PAGING(paging);
@@ -177,6 +184,7 @@ KERNEL attention(In q, In sequences, In positions, In ends, In page_table, Value
   };
   if (format == F16) walk(Fixed<F16>());
   if (format == STORED_Q8_0) walk(Fixed<STORED_Q8_0>());
+  if (format == STORED_Q4_0) walk(Fixed<STORED_Q4_0>());
   if (format == WORDS) walk(Fixed<WORDS>());
   if (format == RAGGED) walk(Fixed<RAGGED>());
 
@@ -192,6 +200,9 @@ KERNEL attention(In q, In sequences, In positions, In ends, In page_table, Value
   for (uint at = thread_id(); at < heads * VALUE_WIDTH; at += THREADS) {
     uint h = at / VALUE_WIDTH, column = at % VALUE_WIDTH, part = (row + h) * splits + split;
     float sum = join_teams(whole, joining, h, column);
+    // The first split takes the sink as one more key.
+    if (sink_count != 0u && split == 0u)
+      sum *= add_sink(whole, load_float(sinks, (row + h) % sink_count));
     if (used == 1u) store_float(y, row * VALUE_WIDTH + at, rounds == 0u ? 0.0f : sum / whole.y);
     if (used > 1u) store_float(parts, part * VALUE_WIDTH + column, sum);
     if (used > 1u && column == 0u) ((float2*)tallies)[part] = whole;

@@ -58,7 +58,8 @@ FUNCTION void stage_as(Tile& tile, Values pool, uint width) {
 FUNCTION void stage(Tile& tile, Values pool, uint width) {
   sync();
   if (pool.format == F16) stage_as<F16>(tile, pool, width);
-  if (pool.format != F16) stage_as<STORED_Q8_0>(tile, pool, width);
+  if (pool.format == STORED_Q8_0) stage_as<STORED_Q8_0>(tile, pool, width);
+  if (pool.format == STORED_Q4_0) stage_as<STORED_Q4_0>(tile, pool, width);
   sync();
 }
 
@@ -122,10 +123,10 @@ FUNCTION void add_values(Running& own, const float (&weights)[KEYS / 8u][4], con
 
 // Lone tokens are left to the other attention kernel.
 KERNEL attention_cores(In q, In sequences, In positions, In ends, In page_table, Values keys,
-                       Values values, Out y, Fault fault, Constant WIDTH, Constant KEY_WIDTH,
-                       Constant VALUE_WIDTH, Constant PAGE_SIZE, uint kv_heads, uint group,
-                       uint table_width, uint window, float scale, Size tokens, Size sequence_count,
-                       Size pages) {
+                       Values values, In sinks, Out y, Fault fault, Constant WIDTH,
+                       Constant KEY_WIDTH, Constant VALUE_WIDTH, Constant PAGE_SIZE,
+                       uint sink_count, uint kv_heads, uint group, uint table_width, uint window,
+                       float scale, Size tokens, Size sequence_count, Size pages) {
   __shared__ Tile tile;
   Paging paging;
   READ_PAGING(paging);
@@ -177,8 +178,10 @@ KERNEL attention_cores(In q, In sequences, In positions, In ends, In page_table,
     }
 #pragma unroll
     for (uint r = 0u; r < 2u; ++r) {
-      float inverse = 1.0f / lane_sum<4u>(own.totals[r]);
-      float2* into = (float2*)(y + place_of(own_row(r)) * VALUE_WIDTH) + lane_id() % 4u;
+      uint place = place_of(own_row(r));
+      float total = lane_sum<4u>(own.totals[r]);
+      float inverse = 1.0f / with_sink(sinks, sink_count, place, own.peaks[r], total);
+      float2* into = (float2*)(y + place * VALUE_WIDTH) + lane_id() % 4u;
 #pragma unroll
       for (uint unit = 0u; unit < OWN_UNITS; ++unit) {
         if (!in_run(r) || 8u * (warp_unit() + unit) >= VALUE_WIDTH) continue;

@@ -10,6 +10,7 @@ typedef volatile unsigned long long* Fault;
 
 #define FUNCTION __device__ __forceinline__
 #define STRUCT(name) struct name
+#define UNROLLED _Pragma("unroll")
 #define to_float(x) ((float)(x))
 #define to_int(x) ((int)(x))
 #define to_uint(x) ((uint)(x))
@@ -24,6 +25,7 @@ FUNCTION void sync() { __syncthreads(); }
 // No kernel writes what it reads as an In, so loads may be cached and moved ahead of stores.
 FUNCTION uint load(In words, uint at) { return __ldg(words + at); }
 FUNCTION uvec4 load4(In words, uint at) { return __ldg((const uvec4*)words + at); }
+FUNCTION uint reload(Out words, uint at) { return words[at]; }
 FUNCTION void store(Out words, uint at, uint word) { words[at] = word; }
 FUNCTION void store_half(Out words, uint at, uint bits) {
   ((unsigned short*)words)[at] = (unsigned short)bits;
@@ -37,6 +39,7 @@ FUNCTION void report(Fault fault, uint index, uint bound) { *fault = (bound + 1u
 FUNCTION float as_float(uint bits) { return __uint_as_float(bits); }
 FUNCTION uint as_uint(float value) { return __float_as_uint(value); }
 
+FUNCTION float mad(float a, float b, float c) { return fmaf(a, b, c); }
 FUNCTION float exp(float x) { return expf(x); }
 FUNCTION float log(float x) { return logf(x); }
 FUNCTION float sqrt(float x) { return sqrtf(x); }

@@ -4,6 +4,7 @@
 // token's sums run in the same order in every variant.
 #include "endings.h"
 #include "pieces.cuh"
+#include "spans.h"
 
 #define ROWS 2u
 
@@ -185,13 +186,13 @@ FUNCTION void add_floats(float (&sums)[ROWS][TOKENS], Values w, const uint (&row
 FUNCTION float multiply(Values w, uint row, uint height, const Staged& staged, const Batch& batch) {
   const uint rows[ROWS] = {row, min(row + 1u, height - 1u)};
   float sums[ROWS][TOKENS] = {}, own = 0.0f;
-  if (batch.width % 8u != 0u || w.format == STORED_Q8_0) {
+  if (batch.width % 8u != 0u || is_stored(w.format)) {
     add_floats<RAGGED>(sums, w, rows, batch);
   } else {
     with_format(w.format, [&](auto fixed) {
       constexpr uint FORMAT = decltype(fixed)::value;
       if constexpr (FORMAT < STORED_Q8_0) add_floats<FORMAT>(sums, w, rows, batch);
-      if constexpr (FORMAT > STORED_Q8_0) {
+      if constexpr (FORMAT >= PLANES) {
         add_blocks<FORMAT>(sums, w, rows, staged, batch.width / 32u);
       }
     });
@@ -206,15 +207,19 @@ FUNCTION float multiply(Values w, uint row, uint height, const Staged& staged, c
 
 // `other` is the norm's gain or the residual. With a gate, w0 is the up matrix and w1 the gate.
 // `blocks` blocks share the rows for each batch of tokens; those with the same rows are neighbours.
-KERNEL matvec(In x, In other, Values w0, Values w1, Values w2, Out y0, Out y1, Out y2,
-              Constant TOKENS, Constant GROUPS, uint rows0, uint rows1, uint rows2, uint width,
-              uint normed, uint ending, uint blocks, float eps, Size tokens) {
+// With `experts`, TOKENS is 1, and `share` tokens read each row of x.
+KERNEL matvec(In x, In other, In ids, Values w0, Values w1, Values w2, Out y0, Out y1, Out y2,
+              Fault fault, Constant TOKENS, Constant GROUPS, uint experts, uint share, uint rows0,
+              uint rows1, uint rows2, uint width, uint normed, uint ending, uint blocks, float eps,
+              Size tokens) {
   __shared__ Staged staged;
   uint batches = (tokens + TOKENS - 1u) / TOKENS;
   if (group_id() >= batches * blocks) return;
   uint first = group_id() % batches * TOKENS;
-  Batch batch = {x, other, normed, width, first, min(tokens - first, TOKENS)};
-  bool rounding = max(w0.format, max(w1.format, w2.format)) > STORED_Q8_0;
+  Batch batch = {
+      x, other, normed, width, TOKENS == 1u ? first / share : first, min(tokens - first, TOKENS)};
+  uint base = TOKENS == 1u ? expert_of(ids, fault, experts, first) * rows0 : 0u;
+  bool rounding = max(w0.format, max(w1.format, w2.format)) >= PLANES;
   if (width % 8u == 0u && (rounding || normed != 0u)) stage<WORDS>(staged, batch, rounding);
   if (width % 8u != 0u && normed != 0u) stage<RAGGED>(staged, batch, false);
 
@@ -232,15 +237,16 @@ KERNEL matvec(In x, In other, Values w0, Values w1, Values w2, Out y0, Out y1, O
     uint row = (pair - (slot == 0u ? 0u : slot == 1u ? second : third)) * ROWS;
     float product = 0.0f, gate = 0.0f;
 #pragma unroll 1
-    for (int matrix = ending == GATED ? 1 : slot; matrix >= to_int(slot); --matrix) {
+    for (int matrix = ending >= GATED ? 1 : slot; matrix >= to_int(slot); --matrix) {
       gate = product;
-      product = multiply(matrix == 0 ? w0 : matrix == 1 ? w1 : w2, row, height, staged, batch);
-      product *= factor;
+      Values w = matrix == 0 ? w0 : matrix == 1 ? w1 : w2;
+      product = multiply(w, base + row, base + height, staged, batch) * factor;
     }
     row += lane_id() % ROWS;
     if (t >= batch.live || row >= height) continue;
     uint at = (first + t) * height + row;
-    float result = ending == GATED ? product * silu(gate) : finish(ending, product, other, at);
+    float result =
+        ending >= GATED ? gated(ending - GATED, gate, product) : finish(ending, product, other, at);
     store_float(slot == 0u ? y0 : slot == 1u ? y1 : y2, at, result);
   }
 }

@@ -96,10 +96,11 @@ FUNCTION Eight load_eight(Values v, uint row, uint column, uint width) {
   uint at = row * width + column;
   if (FORMAT == WORDS) return {load4(v.words, at / 4u), load4(v.words, at / 4u + 1u)};
   if (FORMAT == F16 || FORMAT == BF16) return {load4(v.words, at / 8u), zeros()};
-  if (FORMAT == STORED_Q8_0) {
-    const unsigned short* block = (const unsigned short*)v.words + at / 32u * 17u;
-    const unsigned short* codes = block + 1u + at % 32u / 2u;
-    return {make_uint4(codes[0], codes[1], codes[2], codes[3]), make_uint4(*block, 0u, 0u, 0u)};
+  if (is_stored(FORMAT)) {
+    const unsigned short* block = (const unsigned short*)v.words + stored_block(FORMAT, at);
+    const unsigned short* codes = block + stored_pair(FORMAT, at % 32u);
+    uint shift = FORMAT == STORED_Q4_0 ? column % 32u / 16u * 4u : 0u;
+    return {make_uint4(codes[0], codes[1], codes[2], codes[3]), make_uint4(*block, shift, 0u, 0u)};
   }
   return {ragged_quad(v, row * width, column, width),
           ragged_quad(v, row * width, column + 4u, width)};
@@ -111,6 +112,10 @@ FUNCTION float value_of(const Eight& eight, uint i) {
   if (FORMAT == F16) return from_half(pair >> i % 2u * 16u);
   if (FORMAT == BF16) return as_float(i % 2u == 0u ? pair << 16u : pair & 0xffff0000u);
   if (FORMAT == STORED_Q8_0) return signed_byte(pair, i % 2u) * from_half(eight.high.x);
+  if (FORMAT == STORED_Q4_0) {
+    return to_float(to_int(pair >> eight.high.y >> i % 2u * 8u & 15u) - 8) *
+           from_half(eight.high.x);
+  }
   return as_float(pick(i < 4u ? eight.low : eight.high, i % 4u));
 }
 

@@ -4,6 +4,7 @@
 // sums that the tensor cores would give it, so CORES changes only how a slice is multiplied.
 #include "endings.h"
 #include "pieces.cuh"
+#include "spans.h"
 
 // What KIND says of a slice of weights.
 #define SCALED 0u         // Codes under one scale.
@@ -33,12 +34,15 @@ struct Tile {
   // Only SIDED_SHIFTED has these: each side's minimum, and the sum of each side of a token.
   float2 minimums[SLICES][KIND == SIDED_SHIFTED ? TILE_ROWS : 1u];
   float2 side_sums[SLICES][KIND == SIDED_SHIFTED ? TILE_TOKENS : 1u];
+  // Where each token's results start in y, and the tile's edges. Here they take no registers.
+  uint places[TILE_TOKENS], rows_left, tokens_left;
 };
 
 struct Operands {
   Values w;
   In x, scales;
-  uint first_row, rows, first_token, tokens, width;
+  uint first_row, rows;  // With experts, they count the rows of those before too.
+  uint first_token, tokens, width;
 };
 
 struct Fetched {
@@ -60,7 +64,7 @@ FUNCTION void with_own_format(const Operands& of, Run run) {
                          (SCHEME == DIRECT_PAIR || SCHEME == NESTED_PAIR) * SHIFTED;
     constexpr bool FLOAT = KIND == HALVES ? FORMAT == F16 : KIND == FLOATS && FORMAT < STORED_Q8_0;
     constexpr bool FITS = LEAN == 0u || SCHEME == DIRECT || (FORMAT >> BITS_AT & 15u) == 6u;
-    if constexpr (FORMAT > STORED_Q8_0 ? KIND == OWN && FITS : FLOAT) run(fixed);
+    if constexpr (FORMAT >= PLANES ? KIND == OWN && FITS : FLOAT) run(fixed);
   });
 }
 
@@ -225,14 +229,21 @@ FUNCTION void multiply_on_lanes(float (&sums)[2][4][4], const Tile& tile, uint s
 }
 
 // `x` and `scales` are the tokens as `quantize` or `halve` gives them; for FLOATS, `x` is f32.
-KERNEL tiled(In x, In scales, In other, Values w, Out y, Constant KIND, Constant CORES,
-             Constant LEAN, uint ending, uint rows, uint width, Size tokens) {
+KERNEL tiled(In x, In scales, In other, In routes, Values w, Out y, Constant KIND, Constant CORES,
+             Constant LEAN, uint ending, uint experts, uint rows, uint width, Size tokens) {
   __shared__ Tile tile;
-  uint batches = (tokens + TILE_TOKENS - 1u) / TILE_TOKENS;
-  if (group_id() >= batches * ((rows + TILE_ROWS - 1u) / TILE_ROWS)) return;
-  uint first_row = group_id() / batches * TILE_ROWS,
-       first_token = group_id() % batches * TILE_TOKENS;
-  const Operands of = {w, x, scales, first_row, rows, first_token, tokens, width};
+  uint spans = span_count(experts, tokens, TILE_TOKENS);
+  if (group_id() >= spans * ((rows + TILE_ROWS - 1u) / TILE_ROWS)) return;
+  Span span = span_at(routes, experts, tokens, TILE_TOKENS, group_id() % spans);
+  if (span.first >= span.end) return;
+  uint first_row = group_id() / spans * TILE_ROWS, base = span.expert * rows;
+  const Operands of = {w, x, scales, base + first_row, base + rows, span.first, span.end, width};
+  if (thread_id() < TILE_TOKENS) {
+    uint token = min(span.first + thread_id(), span.end - 1u);
+    tile.places[thread_id()] = result_row(routes, experts, spans, token) * rows + first_row;
+  }
+  if (thread_id() == 0u)
+    tile.rows_left = rows - first_row, tile.tokens_left = span.end - span.first;
   uint steps = (width + SLICES * SLICE_VALUES - 1u) / (SLICES * SLICE_VALUES);
 
   float sums[2][4][4] = {};
@@ -244,7 +255,7 @@ KERNEL tiled(In x, In scales, In other, Values w, Out y, Constant KIND, Constant
     if (step < steps) fetch(next, of, step);
     if (step == 0u) continue;
 #pragma unroll 1
-    for (uint slice = 0u; slice < SLICES; ++slice) {
+    for (uint slice = 0u; slice < SLICES && warp_token() < tile.tokens_left; ++slice) {
       if constexpr (CORES != 0u) multiply_on_cores(sums, tile, slice);
       if constexpr (CORES == 0u) multiply_on_lanes(sums, tile, slice);
     }
@@ -253,9 +264,10 @@ KERNEL tiled(In x, In scales, In other, Values w, Out y, Constant KIND, Constant
 #pragma unroll
   for (uint f = 0u; f < 32u; ++f) {
     uint n = f / 8u, m = f / 4u % 2u, i = f % 4u;
-    uint row = first_row + row_of(m, i), token = first_token + token_of(n, i);
-    if (row >= rows || token >= tokens) continue;
+    if (row_of(m, i) >= tile.rows_left || token_of(n, i) >= tile.tokens_left) continue;
+    uint token = span.first + token_of(n, i);
     float product = sums[m][n][i] * (KIND == HALVES ? load_float(scales, token) : 1.0f);
-    store_float(y, token * rows + row, finish(ending, product, other, token * rows + row));
+    uint at = tile.places[token_of(n, i)] + row_of(m, i);
+    store_float(y, at, finish(ending, product, other, at));
   }
 }

@@ -116,8 +116,8 @@ FUNCTION void add_values(__private float8* mixed, const __local Board* board, Wa
 }
 
 // With one split, `y` gets a query's result. With more it gets a part, for join_splits.
-FUNCTION void write_out(Out y, Out tallies, const __local Board* board, uint split, uint splits,
-                        float peak) {
+FUNCTION void write_out(Out y, Out tallies, In sinks, uint sink_count, const __local Board* board,
+                        uint split, uint splits, float peak) {
   uint r = thread_id() / WEIGHERS, part = board->places[r] * splits + split;
   float total = 0.0f;
   for (uint i = 0u; i < WEIGHERS; i += joined_lanes(WEIGHERS))
@@ -126,7 +126,8 @@ FUNCTION void write_out(Out y, Out tallies, const __local Board* board, uint spl
     store_float(tallies, 2u * part, peak);
     store_float(tallies, 2u * part + 1u, total);
   }
-  float divisor = splits > 1u || total == 0.0f ? 1.0f : total;
+  float divisor =
+      splits > 1u || total == 0.0f ? 1.0f : with_sink(sinks, sink_count, part, peak, total);
   for (uint column = thread_id() % WEIGHERS; column < VALUE_WIDTH; column += WEIGHERS) {
     float sum = ((const __local float*)board->heads[r])[column];
     store_float(y, part * VALUE_WIDTH + column, sum / divisor);
@@ -135,11 +136,11 @@ FUNCTION void write_out(Out y, Out tallies, const __local Board* board, uint spl
 
 // It takes only the `leading` tokens, in tiles of `tile_tokens` by `tile_heads`.
 KERNEL attention(In q, In sequences, In positions, In ends, In page_table, Values keys,
-                 Values values, Out y, Out parts, Out tallies, Fault fault, Constant KEY_WIDTH,
-                 Constant VALUE_WIDTH, Constant ROWS, Constant LANES, uint PAGE_SIZE,
-                 uint tile_tokens, uint tile_heads, uint kv_heads, uint group, uint room,
-                 uint most_splits, uint which, uint table_width, uint window, float scale,
-                 Size leading, Size tokens, Size sequence_count, Size pages) {
+                 Values values, In sinks, Out y, Out parts, Out tallies, Fault fault,
+                 Constant KEY_WIDTH, Constant VALUE_WIDTH, Constant ROWS, Constant LANES,
+                 uint PAGE_SIZE, uint tile_tokens, uint tile_heads, uint sink_count, uint kv_heads,
+                 uint group, uint room, uint most_splits, uint which, uint table_width, uint window,
+                 float scale, Size leading, Size tokens, Size sequence_count, Size pages) {
   __local Board board;
   Paging paging;
   READ_PAGING(paging);
@@ -212,6 +213,6 @@ KERNEL attention(In q, In sequences, In positions, In ends, In page_table, Value
     sync();
   }
   if (board.places[weighed] != NOWHERE) {
-    write_out(splits > 1u ? parts : y, tallies, &board, split, splits, peak);
+    write_out(splits > 1u ? parts : y, tallies, sinks, sink_count, &board, split, splits, peak);
   }
 }

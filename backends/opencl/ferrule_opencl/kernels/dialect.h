@@ -13,6 +13,7 @@ typedef volatile __global uint* Fault;
 #define STRUCT(name)        \
   typedef struct name name; \
   struct name
+#define UNROLLED _Pragma("unroll")
 #define to_float(x) ((float)(x))
 #define to_int(x) ((int)(x))
 #define to_uint(x) ((uint)(x))
@@ -35,6 +36,7 @@ FUNCTION uint group_id() { return get_group_id(0); }
 
 FUNCTION uint load(In words, uint at) { return words[at]; }
 FUNCTION uvec4 load4(In words, uint at) { return ((const __global uvec4*)words)[at]; }
+FUNCTION uint reload(Out words, uint at) { return words[at]; }
 FUNCTION void store(Out words, uint at, uint word) { words[at] = word; }
 FUNCTION void store_half(Out words, uint at, uint bits) { ((__global ushort*)words)[at] = bits; }
 FUNCTION void post(Shared board, uint at, uint word) { board[at] = word; }

@@ -5,6 +5,7 @@
 // on the way out.
 #include "endings.h"
 #include "pieces.h"
+#include "spans.h"
 #include "teams.h"
 
 #define ROWS 4u
@@ -98,13 +99,15 @@ FUNCTION void multiply(__private Batch* batch, Values w, uint format, uint4 rows
 
 // `other` is the norm's gain or the residual. With a gate, w0 is the up matrix, and every second
 // team takes the same rows of the gate, w1. Work groups that read the same rows are neighbours.
-KERNEL matvec(In x, In other, Values w0, Values w1, Values w2, Out y0, Out y1, Out y2,
-              Constant TOKENS, Constant RAGGED, uint rows0, uint rows1, uint rows2, uint width,
-              uint lanes, uint normed, uint ending, float eps, Size tokens) {
+// With `experts`, TOKENS is 1, and `share` tokens read each row of x.
+KERNEL matvec(In x, In other, In ids, Values w0, Values w1, Values w2, Out y0, Out y1, Out y2,
+              Fault fault, Constant TOKENS, Constant RAGGED, uint experts, uint share, uint rows0,
+              uint rows1, uint rows2, uint width, uint lanes, uint normed, uint ending, float eps,
+              Size tokens) {
   __local float4 sums[TOKENS][THREADS];
   __local float squares[TOKENS][THREADS];
   uint batches = (tokens + TOKENS - 1u) / TOKENS, first = group_id() % batches * TOKENS;
-  uint pair = ending == GATED ? 2u : 1u, tile_rows = THREADS / lanes / pair * ROWS;
+  uint pair = ending >= GATED ? 2u : 1u, tile_rows = THREADS / lanes / pair * ROWS;
   uint tile = group_id() / batches, second = (rows0 + tile_rows - 1u) / tile_rows;
   uint third = second + (rows1 + tile_rows - 1u) / tile_rows;
   uint slot = tile < second ? 0u : tile < third ? 1u : 2u;
@@ -112,9 +115,11 @@ KERNEL matvec(In x, In other, Values w0, Values w1, Values w2, Out y0, Out y1, O
   uint row = (tile - (slot == 0u ? 0u : slot == 1u ? second : third)) * tile_rows;
   row += team / pair * ROWS;
 
-  Batch batch = {x, other, normed, width, first, min(tokens - first, TOKENS), {0.0f}, {0.0f}};
+  uint source = TOKENS == 1u ? first / share : first;
+  Batch batch = {x, other, normed, width, source, min(tokens - first, TOKENS), {0.0f}, {0.0f}};
   Values w = slot + team % pair == 0u ? w0 : slot == 2u ? w2 : w1;
   uint4 rows = min(row + (uint4)(0u, 1u, 2u, 3u), (uint4)(height - 1u));
+  if (TOKENS == 1u) rows += expert_of(ids, fault, experts, first) * rows0;
   if (w.format == w0_format) {
     multiply(&batch, w, w0_format, rows, lanes);
   } else if (w1_format != w0_format && w.format == w1_format) {
@@ -148,7 +153,8 @@ KERNEL matvec(In x, In other, Values w0, Values w1, Values w2, Out y0, Out y1, O
     float factor = normed != 0u ? 1.0f / sqrt(square / to_float(width) + eps) : 1.0f;
     uint at = (first + t) * height + row + r;
     product *= factor;
-    product = ending == GATED ? product * silu(gate * factor) : finish(ending, product, other, at);
+    product = ending >= GATED ? gated(ending - GATED, gate * factor, product)
+                              : finish(ending, product, other, at);
     store_float(slot == 0u ? y0 : slot == 1u ? y1 : y2, at, product);
   }
 }

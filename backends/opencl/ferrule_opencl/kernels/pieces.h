@@ -35,6 +35,11 @@ FUNCTION float8 load_eight(Values v, uint row, uint column, uint width, bool rag
     const __global ushort* block = (const __global ushort*)v.words + at / 32u * 17u;
     return convert_float8(as_char8(vload4(at % 32u / 8u, block + 1))) * from_half(*block);
   }
+  if (v.format == STORED_Q4_0) {
+    const __global ushort* block = (const __global ushort*)v.words + at / 32u * 9u;
+    uchar8 codes = as_uchar8(vload4(at % 16u / 8u, block + 1)) >> (uchar8)(at % 32u / 16u * 4u);
+    return (convert_float8(codes & (uchar8)15) - 8.0f) * from_half(*block);
+  }
   return as_float8((uint8)(load4(v.words, at / 4u), load4(v.words, at / 4u + 1u)));
 }
 

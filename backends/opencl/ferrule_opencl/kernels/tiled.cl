@@ -26,22 +26,23 @@ FUNCTION void stage(__local Cells* tile, uint length, uint column, uint at, floa
   }
 }
 
-KERNEL tiled(In x, In factors, In other, Values w, Out y, Constant RAGGED, Constant HALVES,
-             uint ending, uint rows, uint width, Size tokens) {
+KERNEL tiled(In x, In factors, In other, In routes, Values w, Out y, Constant RAGGED,
+             Constant HALVES, uint ending, uint experts, uint rows, uint width, Size tokens) {
   __local Cells weight_tile[32u * ROW_QUADS], token_tile[32u * TILE_TOKENS / 4u];
-  Tile tile = find_tile(tokens);
+  Tile tile = find_tile(routes, experts, tokens);
+  if (is_empty(tile, rows)) return;
   Values source = make_values(x, HALVES ? F16 : WORDS, 0u);
   uint source_width = HALVES ? (width + 31u) / 32u * 32u : width;
-  uint own = tile.first_token + tile.own_token;
+  uint own = tile.span.first + tile.own_token;
   float4 sums[OWN_TOKENS] = {0.0f};
 
-  // Rows and tokens past the end repeat the last, and columns past the end are zeros.
+  // Columns past the end are zeros.
 #pragma unroll 1
   for (uint first = 0u; first < width; first += 32u) {
     uint at = thread_id() % TILE_ROWS, side = thread_id() / TILE_ROWS;
 #pragma unroll
     for (uint k = 0u; k < 2u; ++k) {
-      uint column = 16u * side + 8u * k, row = min(tile.first_row + at, rows - 1u);
+      uint column = 16u * side + 8u * k, row = weight_row(tile, rows, at);
       float8 values = 0.0f;
       if (first + column < width) values = load_eight(w, row, first + column, width, RAGGED);
       stage(weight_tile, TILE_ROWS, column, at, values);
@@ -49,7 +50,7 @@ KERNEL tiled(In x, In factors, In other, Values w, Out y, Constant RAGGED, Const
 #pragma unroll 1
     for (uint i = thread_id(); i < 4u * TILE_TOKENS; i += THREADS) {
       uint column = i / TILE_TOKENS * 8u, t = i % TILE_TOKENS;
-      uint token = min(tile.first_token + t, tokens - 1u);
+      uint token = token_row(tile, t);
       float8 values = 0.0f;
       if (first + column < width) {
         values = load_eight(source, token, first + column, source_width, RAGGED && !HALVES);
@@ -58,7 +59,7 @@ KERNEL tiled(In x, In factors, In other, Values w, Out y, Constant RAGGED, Const
     }
     sync();
 #pragma unroll 4
-    for (uint k = 0u; k < (own < tokens ? 32u : 0u); ++k) {
+    for (uint k = 0u; k < (own < tile.span.end ? 32u : 0u); ++k) {
       float4 weights = get_four(weight_tile, k * ROW_QUADS + tile.own_quad);
 #pragma unroll
       for (uint t = 0u; t < OWN_TOKENS; t += 4u) {
@@ -73,8 +74,9 @@ KERNEL tiled(In x, In factors, In other, Values w, Out y, Constant RAGGED, Const
   }
 #pragma unroll
   for (uint t = 0u; t < OWN_TOKENS; ++t) {
-    if (own + t >= tokens) continue;
+    if (own + t >= tile.span.end) continue;
     float factor = HALVES ? load_float(factors, own + t) : 1.0f;
-    store_sums(y, other, ending, tile, rows, own + t, sums[t] * factor);
+    uint y_row = result_row(routes, experts, tile.spans, own + t);
+    store_sums(y, other, ending, tile, rows, y_row, sums[t] * factor);
   }
 }

@@ -55,23 +55,24 @@ FUNCTION void add_run(__private float4* sums, const __local Staged* staged, Tile
   }
 }
 
-// Rows, tokens and groups past the end repeat the last.
-KERNEL tiled_dots(In x, In factors, In other, Values w, Out y, uint ending, uint rows, uint width,
-                  Size tokens) {
+// Groups past the end repeat the last.
+KERNEL tiled_dots(In x, In factors, In other, In routes, Values w, Out y, uint ending, uint experts,
+                  uint rows, uint width, Size tokens) {
   __local Staged staged;
-  Tile tile = find_tile(tokens);
-  uint count = width / 32u, own = tile.first_token + tile.own_token;
+  Tile tile = find_tile(routes, experts, tokens);
+  if (is_empty(tile, rows)) return;
+  uint count = width / 32u, own = tile.span.first + tile.own_token;
   uint sides = is_sided(w_format) ? 2u : 1u;
   float4 sums[OWN_TOKENS] = {0.0f};
 #pragma unroll 1
   for (uint first = 0u; first < count; first += GROUPS) {
     uint at = thread_id() % TILE_ROWS, g = thread_id() / TILE_ROWS;
-    uint index = min(tile.first_row + at, rows - 1u) * count + min(first + g, count - 1u);
+    uint index = weight_row(tile, rows, at) * count + min(first + g, count - 1u);
     stage_weights(&staged, g, at, load_group(w, index), w_format);
 #pragma unroll 1
     for (uint i = thread_id(); i < GROUPS * TILE_TOKENS; i += THREADS) {
       uint t = i % TILE_TOKENS, g = i / TILE_TOKENS;
-      uint index = min(tile.first_token + t, tokens - 1u) * count + min(first + g, count - 1u);
+      uint index = token_row(tile, t) * count + min(first + g, count - 1u);
       uint4 low = load4(x, 2u * index), high = load4(x, 2u * index + 1u);
 #pragma unroll
       for (uint k = 0u; k < 8u; ++k) {
@@ -83,13 +84,15 @@ KERNEL tiled_dots(In x, In factors, In other, Values w, Out y, uint ending, uint
     }
     sync();
 #pragma unroll 1
-    for (uint run = 0u; run < sides * min(count - first, GROUPS) && own < tokens; ++run) {
+    for (uint run = 0u; run < sides * min(count - first, GROUPS) && own < tile.span.end; ++run) {
       add_run(sums, &staged, tile, run / sides, run % sides, 8u / sides, has_minimum(w_format));
     }
     sync();
   }
 #pragma unroll
   for (uint t = 0u; t < OWN_TOKENS; ++t) {
-    if (own + t < tokens) store_sums(y, other, ending, tile, rows, own + t, sums[t]);
+    if (own + t >= tile.span.end) continue;
+    uint y_row = result_row(routes, experts, tile.spans, own + t);
+    store_sums(y, other, ending, tile, rows, y_row, sums[t]);
   }
 }

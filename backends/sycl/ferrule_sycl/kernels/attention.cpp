@@ -7,11 +7,11 @@
 // It takes only the `leading` tokens. With `only_lone`, those that are not lone get zeros, and are
 // left to `attention_tiles`. With more than one split, `join_splits` makes the result.
 KERNEL attention(In q, In sequences, In positions, In ends, In page_table, Values keys,
-                 Values values, Out y, Out parts, Out tallies, Fault fault, Constant KEY_WIDTH,
-                 Constant VALUE_WIDTH, Constant QUERIES, Constant AHEAD, uint PAGE_SIZE,
-                 uint kv_heads, uint group, uint room, uint most_splits, uint only_lone,
-                 uint table_width, uint window, float scale, Size leading, Size tokens,
-                 Size sequence_count, Size pages) {
+                 Values values, In sinks, Out y, Out parts, Out tallies, Fault fault,
+                 Constant KEY_WIDTH, Constant VALUE_WIDTH, Constant QUERIES, Constant AHEAD,
+                 uint PAGE_SIZE, uint sink_count, uint kv_heads, uint group, uint room,
+                 uint most_splits, uint only_lone, uint table_width, uint window, float scale,
+                 Size leading, Size tokens, Size sequence_count, Size pages) {
   Paging paging;
   READ_PAGING(paging);
   uint taken = least(leading, tokens), splits = split_count(taken, room, most_splits);
@@ -44,6 +44,7 @@ KERNEL attention(In q, In sequences, In positions, In ends, In page_table, Value
     if (splits > 1u && lane_id() < 2u) {
       store_float(tallies, 2u * part + lane_id(), lane_id() == 0u ? queries[r].peak : total);
     }
-    store_mixed(splits > 1u ? parts : y, part, queries, r, splits > 1u ? 1.0f : normalizer(total));
+    float factor = splits > 1u ? 1.0f : normalizer(queries[r], total, sinks, sink_count);
+    store_mixed(splits > 1u ? parts : y, part, queries, r, factor);
   }
 }

@@ -24,10 +24,11 @@ FUNCTION Sight tiled_sight(const Paging& paging, uint token) {
 }
 
 KERNEL attention_tiles(In q, In sequences, In positions, In ends, In page_table, Values keys,
-                       Values values, Out y, Shared board, Fault fault, Constant KEY_WIDTH,
-                       Constant VALUE_WIDTH, Constant QUERIES, uint PAGE_SIZE, uint board_words,
-                       uint kv_heads, uint group, uint table_width, uint window, float scale,
-                       Size tokens, Size sequence_count, Size pages) {
+                       Values values, In sinks, Out y, Shared board, Fault fault,
+                       Constant KEY_WIDTH, Constant VALUE_WIDTH, Constant QUERIES, uint PAGE_SIZE,
+                       uint board_words, uint sink_count, uint kv_heads, uint group,
+                       uint table_width, uint window, float scale, Size tokens, Size sequence_count,
+                       Size pages) {
   Paging paging;
   READ_PAGING(paging);
   uint count = tokens * group, size = QUERIES * SUB_GROUPS, tiles = (count + size - 1u) / size;
@@ -79,7 +80,8 @@ KERNEL attention_tiles(In q, In sequences, In positions, In ends, In page_table,
       sync();
     }
     EACH_QUERY(r) if (own + r >= run * group && own + r < end * group) {
-      store_mixed(y, queries[r].row, queries, r, normalizer(lane_sum(queries[r].total)));
+      float factor = normalizer(queries[r], lane_sum(queries[r].total), sinks, sink_count);
+      store_mixed(y, queries[r].row, queries, r, factor);
     }
   }
 }

@@ -2,6 +2,7 @@
 // those of the C library. The types are in prelude.hpp.
 #define FUNCTION INLINE inline
 #define STRUCT(name) struct name
+#define UNROLLED _Pragma("unroll")
 #define to_float(x) static_cast<float>(x)
 #define to_int(x) static_cast<int>(x)
 #define to_uint(x) static_cast<uint>(x)
@@ -18,6 +19,7 @@ FUNCTION void sync() { item().barrier(sycl::access::fence_space::local_space); }
 
 FUNCTION uint load(In words, uint at) { return words[at]; }
 FUNCTION uvec4 load4(In words, uint at) { return reinterpret_cast<const uvec4*>(words)[at]; }
+FUNCTION uint reload(Out words, uint at) { return words[at]; }
 FUNCTION void store(Out words, uint at, uint word) { words[at] = word; }
 FUNCTION void store_half(Out words, uint at, uint bits) {
   reinterpret_cast<unsigned short*>(words)[at] = bits;
@@ -35,6 +37,7 @@ FUNCTION float from_half(uint word) {
 }
 FUNCTION uint to_half(float value) { return sycl::bit_cast<unsigned short>(sycl::half(value)); }
 
+FUNCTION float mad(float a, float b, float c) { return sycl::fma(a, b, c); }
 FUNCTION float exp(float x) { return sycl::exp(x); }
 FUNCTION float log(float x) { return sycl::log(x); }
 FUNCTION float sqrt(float x) { return sycl::sqrt(x); }

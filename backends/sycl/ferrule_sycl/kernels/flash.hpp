@@ -103,4 +103,6 @@ FUNCTION void store_mixed(Out out, uint row, const Queries& queries, uint r, flo
 }
 
 // A query that saw nothing gives zeros.
-FUNCTION float normalizer(float total) { return total == 0.0f ? 0.0f : 1.0f / total; }
+FUNCTION float normalizer(const Query& query, float total, In sinks, uint sink_count) {
+  return total == 0.0f ? 0.0f : 1.0f / with_sink(sinks, sink_count, query.row, query.peak, total);
+}

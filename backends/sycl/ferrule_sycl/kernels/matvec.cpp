@@ -4,6 +4,7 @@
 // in the same order for any TOKENS.
 #include "endings.h"
 #include "rows.hpp"
+#include "spans.h"
 
 #define ROWS 2u
 #define MOST_TOKENS 4u
@@ -154,14 +155,17 @@ FUNCTION float multiply(Values w, uint row, uint height, const Stage& stage, con
 
 // `other` is the norm's gain or the residual. With a gate, w0 is the up matrix and w1 the gate.
 // `sharers` work groups share the rows for each batch of tokens.
-KERNEL matvec(In x, In other, Values w0, Values w1, Values w2, Out y0, Out y1, Out y2, Shared board,
-              Constant TOKENS, Constant RAGGED, Constant DOTS, uint board_words, uint rows0,
-              uint rows1, uint rows2, uint width, uint normed, uint ending, uint sharers, float eps,
-              Size tokens) {
+// With `experts`, TOKENS is 1, and `share` tokens read each row of x.
+KERNEL matvec(In x, In other, In ids, Values w0, Values w1, Values w2, Out y0, Out y1, Out y2,
+              Fault fault, Shared board, Constant TOKENS, Constant RAGGED, Constant DOTS,
+              uint board_words, uint experts, uint share, uint rows0, uint rows1, uint rows2,
+              uint width, uint normed, uint ending, uint sharers, float eps, Size tokens) {
   uint batches = (tokens + TOKENS - 1u) / TOKENS;
   if (group_id() >= batches * sharers) return;
-  Batch batch = {x, other, normed, width, group_id() % batches * TOKENS, tokens - 1u};
-  bool rounding = most(w0.format, most(w1.format, w2.format)) > STORED_Q8_0;
+  uint first = group_id() % batches * TOKENS;
+  uint base = TOKENS == 1u ? expert_of(ids, fault, experts, first) * rows0 : 0u;
+  Batch batch = {x, other, normed, width, TOKENS == 1u ? first / share : first, tokens - 1u};
+  bool rounding = most(w0.format, most(w1.format, w2.format)) >= PLANES;
   Stage stage = {board, rounding ? width / 32u : 0u};
   if (rounding || normed != 0u) fill(stage, batch, rounding);
 
@@ -181,24 +185,28 @@ KERNEL matvec(In x, In other, Values w0, Values w1, Values w2, Out y0, Out y1, O
     uint row = (pair - (slot == 0 ? 0u : slot == 1 ? second : third)) * ROWS;
     float product = 0.0f, gate = 0.0f;
 #pragma unroll 1
-    for (int matrix = ending == GATED ? 1 : slot; matrix >= slot; --matrix) {
+    for (int matrix = ending >= GATED ? 1 : slot; matrix >= slot; --matrix) {
       In words = matrix == 0 ? w0_words : matrix == 1 ? w1_words : w2_words;
       uint groups = matrix == 0 ? w0_groups : matrix == 1 ? w1_groups : w2_groups;
       gate = product;
       // Matrices of one format share their code.
       if (matrix == 1 && w1.format != w0.format) {
-        product = multiply(make_values(words, w1.format, groups), row, height, stage, batch);
+        product = multiply(make_values(words, w1.format, groups), base + row, base + height, stage,
+                           batch);
       } else if (matrix == 2 && w2.format != w0.format) {
-        product = multiply(make_values(words, w2.format, groups), row, height, stage, batch);
+        product = multiply(make_values(words, w2.format, groups), base + row, base + height, stage,
+                           batch);
       } else {
-        product = multiply(make_values(words, w0.format, groups), row, height, stage, batch);
+        product = multiply(make_values(words, w0.format, groups), base + row, base + height, stage,
+                           batch);
       }
       product *= factor;
     }
     row += lane_id() % ROWS;
-    if (lane_id() >= ROWS * TOKENS || batch.first + t >= tokens || row >= height) continue;
-    uint at = (batch.first + t) * height + row;
-    float result = ending == GATED ? product * silu(gate) : finish(ending, product, other, at);
+    if (lane_id() >= ROWS * TOKENS || first + t >= tokens || row >= height) continue;
+    uint at = (first + t) * height + row;
+    float result =
+        ending >= GATED ? gated(ending - GATED, gate, product) : finish(ending, product, other, at);
     store_float(slot == 0 ? y0 : slot == 1 ? y1 : y2, at, result);
   }
 }

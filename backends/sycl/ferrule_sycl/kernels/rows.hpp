@@ -44,7 +44,7 @@ FUNCTION void store_four(Out words, uint at, const sycl::marray<float, N>& value
 
 // N values from `column`, which is a multiple of N and below `width`. `ragged` says that the width
 // may be no multiple of N: the row is then read value by value, and padded with zeros. Of
-// the block formats, it reads only Q8_0.
+// the block formats, it reads only Q8_0 and Q4_0.
 template <uint N>
 FUNCTION Floats<N> load_row(Values v, uint row, uint column, uint width, bool ragged) {
   uint at = row * width + column;
@@ -57,14 +57,14 @@ FUNCTION Floats<N> load_row(Values v, uint row, uint column, uint width, bool ra
       for (uint j = 1u; j < N; ++j) values[j - 1u] = values[j];
       values[N - 1u] = column + i < width ? next : 0.0f;
     }
-  } else if (v.format == STORED_Q8_0) {
+  } else if (is_stored(v.format)) {
     // In halves. A block may start in the middle of a word, and four codes then lie across two.
-    uint block = at / 32u * 17u, first = block + 1u + at % 32u / 2u;
-    float scale = from_half(load_half(v.words, block));
+    uint first = stored_pair(v.format, at);
+    float scale = from_half(load_half(v.words, stored_block(v.format, at)));
 #pragma unroll
     for (uint k = 0u; k < N / 4u; ++k) {
       uint low = load(v.words, first / 2u + k), high = load(v.words, (first + 1u) / 2u + k);
-      uint codes = first % 2u == 0u ? low : low >> 16u | high << 16u;
+      uint codes = stored_bytes(v.format, first % 2u == 0u ? low : low >> 16u | high << 16u, at);
 #pragma unroll
       for (uint i = 0u; i < 4u; ++i) values[4u * k + i] = scale * signed_byte(codes, i);
     }

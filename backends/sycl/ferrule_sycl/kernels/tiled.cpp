@@ -4,6 +4,7 @@
 // piece is one uniform load, which an Intel GPU keeps in a single register for all the lanes.
 #include "endings.h"
 #include "rows.hpp"
+#include "spans.h"
 
 #define TILE_ROWS 64u
 #define OWN_TOKENS 8u
@@ -58,12 +59,15 @@ FUNCTION void add_floats(Sums& sums, Shared board, uint piece, const Eight (&x)[
 }
 
 // Against blocks, `x` and `scales` are as the portable `quantize` gives them. Otherwise x is f32.
-KERNEL tiled(In x, In scales, In other, Values w, Out y, Shared board, Constant RAGGED,
-             Constant DOTS, uint board_words, uint ending, uint rows, uint width, Size tokens) {
-  uint batches = (tokens + OWN_TOKENS * SUB_GROUPS - 1u) / (OWN_TOKENS * SUB_GROUPS);
-  if (group_id() >= batches * ((rows + TILE_ROWS - 1u) / TILE_ROWS)) return;
-  uint first_row = group_id() / batches * TILE_ROWS;
-  uint first_token = (group_id() % batches * SUB_GROUPS + sub_group_id()) * OWN_TOKENS;
+KERNEL tiled(In x, In scales, In other, In routes, Values w, Out y, Shared board, Constant RAGGED,
+             Constant DOTS, uint board_words, uint ending, uint experts, uint rows, uint width,
+             Size tokens) {
+  uint spans = span_count(experts, tokens, OWN_TOKENS * SUB_GROUPS);
+  if (group_id() >= spans * ((rows + TILE_ROWS - 1u) / TILE_ROWS)) return;
+  uint first_row = group_id() / spans * TILE_ROWS;
+  Span span = span_at(routes, experts, tokens, OWN_TOKENS * SUB_GROUPS, group_id() % spans);
+  if (span.first >= span.end) return;
+  uint first_token = span.first + sub_group_id() * OWN_TOKENS;
   bool blocks = kind_of(w.format) == PLANES;
   uint pieces = blocks ? width / 32u : (width + 7u) / 8u;
 
@@ -73,7 +77,7 @@ KERNEL tiled(In x, In scales, In other, Values w, Out y, Shared board, Constant 
 #pragma unroll 1
     for (uint turn = 0u; turn < TILE_ROWS * PIECES / THREADS; ++turn) {
       uint i = turn * THREADS + thread_id();
-      uint row = least(first_row + i / PIECES, rows - 1u);
+      uint row = span.expert * rows + least(first_row + i / PIECES, rows - 1u);
       uint at = least(first + i % PIECES, pieces - 1u);
       if (blocks) {
         Weights group = decoded(load_group(w, row * pieces + at), w.format);
@@ -85,14 +89,14 @@ KERNEL tiled(In x, In scales, In other, Values w, Out y, Shared board, Constant 
       }
     }
     sync();
-    uint end = first_token < tokens ? least(first + PIECES, pieces) : first;
+    uint end = first_token < span.end ? least(first + PIECES, pieces) : first;
 #pragma unroll 1
     for (uint at = first; at < end; ++at) {
       if (blocks) {
         Rounded own[OWN_TOKENS];
 #pragma unroll
         for (uint t = 0u; t < OWN_TOKENS; ++t) {
-          uint group = least(first_token + t, tokens - 1u) * pieces + at;
+          uint group = least(first_token + t, span.end - 1u) * pieces + at;
           Floats<2> pair = load_floats<2>(scales, group);
           own[t] = {{load4(x, 2u * group), load4(x, 2u * group + 1u)}, pair[0], pair[1]};
         }
@@ -101,7 +105,7 @@ KERNEL tiled(In x, In scales, In other, Values w, Out y, Shared board, Constant 
         Eight own[OWN_TOKENS];
 #pragma unroll
         for (uint t = 0u; t < OWN_TOKENS; ++t) {
-          uint token = least(first_token + t, tokens - 1u);
+          uint token = least(first_token + t, span.end - 1u);
           own[t] = load_row<8>(floats(x), token, 8u * at, width, RAGGED);
         }
         add_floats(sums, board, at - first, own);
@@ -112,10 +116,11 @@ KERNEL tiled(In x, In scales, In other, Values w, Out y, Shared board, Constant 
 
   // The sums move down a place at each turn, so that the ending's code is there only once.
 #pragma unroll 1
-  for (uint token = first_token; token < least(first_token + OWN_TOKENS, tokens); ++token) {
+  for (uint token = first_token; token < least(first_token + OWN_TOKENS, span.end); ++token) {
+    uint y_row = result_row(routes, experts, spans, token);
 #pragma unroll
     for (uint r = 0u; r < OWN_ROWS; ++r) {
-      uint row = first_row + r * LANES + lane_id(), at = token * rows + row;
+      uint row = first_row + r * LANES + lane_id(), at = y_row * rows + row;
       if (row < rows) store_float(y, at, finish(ending, sums[0][r], other, at));
 #pragma unroll
       for (uint t = 1u; t < OWN_TOKENS; ++t) sums[t - 1u][r] = sums[t][r];

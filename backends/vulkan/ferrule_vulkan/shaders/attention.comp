@@ -113,7 +113,8 @@ void write_out(uint h, uint part, uint splits) {
     store_float(tallies, 2u * part + 1u, totals[h]);
   }
   if (splits > 1u && !used) return;
-  float factor = splits == 1u && used ? 1.0 / totals[h] : 1.0;
+  float factor =
+      splits == 1u && used ? 1.0 / with_sink(sinks, sink_count, part, peaks[h], totals[h]) : 1.0;
   [[unroll]] for (uint k = 0u; k < VALUE_QUADS; ++k) {
     store_quad(splits == 1u ? y : parts, part, column_of(k) / 4u, VALUE_WIDTH,
                mixed[h][k] * factor);
@@ -123,11 +124,11 @@ void write_out(uint h, uint part, uint splits) {
 // It takes only the `leading` tokens. With `only_lone`, those that are not lone get zeros, and are
 // left to the shader for prompts.
 KERNEL attention(In q, In sequences, In positions, In ends, In page_table, Values keys,
-                 Values values, Out y, Out parts, Out tallies, Fault fault, Constant KEY_WIDTH,
-                 Constant VALUE_WIDTH, Constant PAGE_SIZE, Constant HEADS, Constant LANES,
-                 uint kv_heads, uint group, uint room, uint most_splits, uint only_lone,
-                 uint table_width, uint window, float scale, Size leading, Size tokens,
-                 Size sequence_count, Size pages) {
+                 Values values, In sinks, Out y, Out parts, Out tallies, Fault fault,
+                 Constant KEY_WIDTH, Constant VALUE_WIDTH, Constant PAGE_SIZE, Constant HEADS,
+                 Constant LANES, uint sink_count, uint kv_heads, uint group, uint room,
+                 uint most_splits, uint only_lone, uint table_width, uint window, float scale,
+                 Size leading, Size tokens, Size sequence_count, Size pages) {
   READ_PAGING(paging);
   uint taken = min(leading, tokens);
   if (taken == 0u) return;

@@ -123,10 +123,11 @@ void add_values() {
   }
 }
 
-void write_out(bool mine, float total) {
+void write_out(bool mine, float peak, float total) {
   [[unroll]] for (uint reach = 1u; reach < LANES; reach *= 2u) {
     total += subgroupShuffleXor(total, reach);
   }
+  total = with_sink(sinks, sink_count, place_of(own_row()), peak, total);
   [[dont_unroll]] for (uint n = 0u; n < VALUE_WIDTH / N; ++n) {
     Sums picked = mixed[0];
     [[unroll]] for (uint j = 1u; j < VALUE_WIDTH / N; ++j) {
@@ -156,15 +157,15 @@ void attend(Sight span, uint from, uint to) {
     stage(values, VALUE_WIDTH, span, first);
     add_values();
   }
-  write_out(mine, total);
+  write_out(mine, peak, total);
 }
 
 // Lone tokens are left to the other attention shader.
 KERNEL attention_cores(In q, In sequences, In positions, In ends, In page_table, Values keys,
-                       Values values, Out y, Fault fault, Constant KEY_WIDTH, Constant VALUE_WIDTH,
-                       Constant PAGE_SIZE, Constant M, Constant N, Constant K, uint kv_heads,
-                       uint group, uint table_width, uint window, float scale, Size tokens,
-                       Size sequence_count, Size pages) {
+                       Values values, In sinks, Out y, Fault fault, Constant KEY_WIDTH,
+                       Constant VALUE_WIDTH, Constant PAGE_SIZE, Constant M, Constant N, Constant K,
+                       uint sink_count, uint kv_heads, uint group, uint table_width, uint window,
+                       float scale, Size tokens, Size sequence_count, Size pages) {
   READ_PAGING(paging);
   // The last tokens see the most keys, so they start first.
   uint tiles = (tokens * group + ROWS - 1u) / ROWS;

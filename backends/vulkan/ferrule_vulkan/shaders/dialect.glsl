@@ -6,6 +6,7 @@
 #define Shared uint
 #define FUNCTION
 #define STRUCT(name) struct name
+#define UNROLLED [[unroll]]
 #define to_float(x) float(x)
 #define to_int(x) int(x)
 #define to_uint(x) uint(x)
@@ -13,9 +14,10 @@
 #define as_uint(x) floatBitsToUint(x)
 #define fabs(x) abs(x)
 #define fmax(a, b) max(a, b)
+#define mad(a, b, c) fma(a, b, c)
 #define sync() barrier()
 
-shared uint board_words[THREADS];
+shared uint board_words[THREADS * BOARD_DEPTH];
 
 uint group_id() { return gl_WorkGroupID.y * gl_NumWorkGroups.x + gl_WorkGroupID.x; }
 

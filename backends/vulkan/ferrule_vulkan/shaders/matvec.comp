@@ -4,6 +4,7 @@
 // in, and its factor on the way out.
 #include "endings.h"
 #include "pieces.glsl"
+#include "spans.h"
 #include "teams.glsl"
 
 const uint TEAMS = THREADS / LANES;
@@ -12,8 +13,9 @@ const uint TEAMS = THREADS / LANES;
 shared vec4 staged[TOKENS][CHUNK + CHUNK / 8u];
 shared vec4 team_squares[TEAMS];
 
-uint first_token, live_tokens;
-vec4 squares;  // This thread's share, for each token.
+uint first_source, live_tokens;  // Of x.
+uint base;                       // The expert's first row.
+vec4 squares;                    // This thread's share, for each token.
 
 void stage(uint first_quad) {
   barrier();
@@ -21,7 +23,7 @@ void stage(uint first_quad) {
     uint k = n * THREADS + thread_id();
     vec4 gain = NORMED != 0u ? float_quad(other, 0u, first_quad + k, width, RAGGED != 0u) : vec4(1);
     [[unroll]] for (uint t = 0u; t < TOKENS; ++t) {
-      vec4 quad = float_quad(x, first_token + min(t, live_tokens - 1u), first_quad + k, width,
+      vec4 quad = float_quad(x, first_source + min(t, live_tokens - 1u), first_quad + k, width,
                              RAGGED != 0u);
       squares[t] += dot(quad, quad);
       staged[t][k + k / 8u] = quad * gain;
@@ -69,7 +71,7 @@ void accumulate(inout vec4 sums[TOKENS], Group pieces[4], uint format, uint firs
 void load_step(out Group pieces[4], Values w, uint rows, uint row, uint piece) {
   [[unroll]] for (uint r = 0u; r < ROWS; ++r) {
     uint column = piece * 4u * piece_quads(w.format);
-    pieces[r] = load_piece(w, min(row + r, rows - 1u), column, width, RAGGED != 0u);
+    pieces[r] = load_piece(w, base + min(row + r, rows - 1u), column, width, RAGGED != 0u);
   }
 }
 
@@ -110,13 +112,16 @@ uint tiles_of(uint rows) { return (rows + TEAMS * ROWS - 1u) / (TEAMS * ROWS); }
 
 // `other` is the norm's gain or the residual. With a gate, w0 is the up matrix and w1 the gate.
 // TOKENS and ROWS are at most 4. Work groups that read the same rows are neighbours.
-KERNEL matvec(In x, In other, Values w0, Values w1, Values w2, Out y0, Out y1, Out y2,
-              Constant MATRICES, Constant NORMED, Constant ENDING, Constant RAGGED, Constant TOKENS,
-              Constant ROWS, Constant LANES, Constant CHUNK, uint rows0, uint rows1, uint rows2,
-              uint width, float eps, Size tokens) {
+// With `experts`, TOKENS is 1, and `share` tokens read each row of x.
+KERNEL matvec(In x, In other, In ids, Values w0, Values w1, Values w2, Out y0, Out y1, Out y2,
+              Fault fault, Constant MATRICES, Constant NORMED, Constant ENDING, Constant RAGGED,
+              Constant TOKENS, Constant ROWS, Constant LANES, Constant CHUNK, uint experts,
+              uint share, uint rows0, uint rows1, uint rows2, uint width, float eps, Size tokens) {
   uint batches = (tokens + TOKENS - 1u) / TOKENS;
   if (batches == 0u) return;
-  first_token = group_id() % batches * TOKENS;
+  uint first_token = group_id() % batches * TOKENS;
+  first_source = TOKENS == 1u ? first_token / share : first_token;
+  base = TOKENS == 1u ? expert_of(ids, fault, experts, first_token) * rows0 : 0u;
   live_tokens = min(tokens - first_token, TOKENS);
   uint tile = group_id() / batches, second = tiles_of(rows0), third = second + tiles_of(rows1);
   uint slot = MATRICES > 2u && tile >= third ? 2u : MATRICES > 1u && tile >= second ? 1u : 0u;
@@ -126,7 +131,7 @@ KERNEL matvec(In x, In other, Values w0, Values w1, Values w2, Out y0, Out y1, O
 
   uint row = (tile * TEAMS + thread_id() / LANES) * ROWS;
   vec4 sums[TOKENS], gates[TOKENS];
-  if (slot == 1u || ENDING == GATED) multiply(sums, w1, rows, row);
+  if (slot == 1u || ENDING >= GATED) multiply(sums, w1, rows, row);
   [[unroll]] for (uint t = 0u; t < TOKENS; ++t)
     gates[t] = sums[t];
   if (slot == 0u) multiply(sums, w0, rows, row);
@@ -138,8 +143,8 @@ KERNEL matvec(In x, In other, Values w0, Values w1, Values w2, Out y0, Out y1, O
       if (t >= live_tokens || row + r >= rows) continue;
       uint at = (first_token + t) * rows + row + r;
       float product = sums[t][r] * factors[t];
-      float gated = product * silu(gates[t][r] * factors[t]);
-      float result = ENDING == GATED ? gated : finish(ENDING, product, other, at);
+      float result = ENDING >= GATED ? gated(ENDING - GATED, gates[t][r] * factors[t], product)
+                                     : finish(ENDING, product, other, at);
       store_float(uvec3(y0, y1, y2)[slot], at, result);
     }
   }

@@ -16,9 +16,10 @@ Group load_piece(Values v, uint row, uint column, uint width, bool ragged) {
       if (i < 4u) piece.low[i % 4u] = bits;
       if (i >= 4u) piece.high[i % 4u] = bits;
     }
-  } else if (v.format == STORED_Q8_0) {
-    uint block = at / 32u * 17u, first = block + 1u + at % 32u / 2u;
-    piece.scales.x = load_half(v.words, block);
+  } else if (is_stored(v.format)) {
+    uint first = stored_pair(v.format, at);
+    piece.scales.x = load_half(v.words, stored_block(v.format, at));
+    piece.index = column;
     uvec3 words = uvec3(load(v.words, first / 2u), load(v.words, first / 2u + 1u),
                         load(v.words, (first + 3u) / 2u));
     piece.low.xy = first % 2u == 0u ? words.xy : words.xy >> 16u | words.yz << 16u;
@@ -59,8 +60,9 @@ vec4 raw_quad(Group piece, uint format, bool ragged, uint k) {
                 levels[codes >> 24u]);
   }
   if (ragged || format == WORDS) return as_float(k == 0u ? piece.low : piece.high);
-  if (format == STORED_Q8_0) {
-    return (bytes_of(piece.low[k % 2u] ^ 0x80808080u) - 128.0) * from_half(piece.scales.x);
+  if (is_stored(format)) {
+    uint codes = stored_bytes(format, piece.low[k % 2u], piece.index);
+    return (bytes_of(codes ^ 0x80808080u) - 128.0) * from_half(piece.scales.x);
   }
   uvec2 words = k == 0u ? piece.low.xy : piece.low.zw;
   if (format == F16) return vec4(unpackHalf2x16(words.x), unpackHalf2x16(words.y));

@@ -1,7 +1,6 @@
 // Many tokens times a matrix, in f32, on any device. A work group of SIDE x SIDE threads decodes
 // each weight once for a tile of tokens, 32 columns at a time, and a thread keeps its sums in
 // registers.
-#include "endings.h"
 #include "tile_rows.glsl"
 
 #define SIDE 16u
@@ -16,9 +15,9 @@ shared vec4 token_tile[TILE_TOKENS][9];
 const uint OWN_QUADS = TILE_TOKENS * 8u / THREADS;
 vec4 fetched[OWN_QUADS];
 
-void fetch_tokens(uint first_token, uint step) {
+void fetch_tokens(uint step) {
   [[unroll]] for (uint n = 0u; n < OWN_QUADS; ++n) {
-    uint i = n * THREADS + thread_id(), token = min(first_token + i / 8u, tokens - 1u);
+    uint i = n * THREADS + thread_id(), token = token_row(i / 8u);
     fetched[n] = float_quad(x, token, step * 8u + i % 8u, width, RAGGED != 0u);
   }
 }
@@ -40,15 +39,10 @@ void stage(uint step) {
   }
 }
 
-// It does nothing unless there are from `fewest` to `most` tokens.
-KERNEL tiled(In x, In other, Values w, Out y, Constant RAGGED, Constant TILE_ROWS,
-             Constant TILE_TOKENS, uint ending, uint rows, uint width, uint fewest, uint most,
-             Size tokens) {
-  uint batches = (tokens + TILE_TOKENS - 1u) / TILE_TOKENS;
-  if (tokens < fewest || tokens > most) return;
-  uint first_row = group_id() / batches * TILE_ROWS;
-  uint first_token = group_id() % batches * TILE_TOKENS;
-  if (first_row >= rows) return;
+KERNEL tiled(In x, In other, In routes, Values w, Out y, Constant RAGGED, Constant TILE_ROWS,
+             Constant TILE_TOKENS, uint ending, uint experts, uint rows, uint width, uint fewest,
+             uint most, Size tokens) {
+  if (!find_tile()) return;
   uint own_row = thread_id() % SIDE, own_token = thread_id() / SIDE;
 
   float sums[OWN_TOKENS][OWN_ROWS];
@@ -60,8 +54,8 @@ KERNEL tiled(In x, In other, Values w, Out y, Constant RAGGED, Constant TILE_ROW
   for (uint step = 0u, steps = (width + 31u) / 32u; step <= steps; ++step) {
     if (step > 0u) stage(step - 1u);
     barrier();
-    fetch_weights(first_row, min(step, steps - 1u));
-    fetch_tokens(first_token, min(step, steps - 1u));
+    fetch_weights(min(step, steps - 1u));
+    fetch_tokens(min(step, steps - 1u));
     if (step == 0u) continue;
     [[dont_unroll]] for (uint k = 0u; k < 8u; ++k) {
       vec4 quads[OWN_TOKENS];
@@ -79,9 +73,8 @@ KERNEL tiled(In x, In other, Values w, Out y, Constant RAGGED, Constant TILE_ROW
   }
   [[unroll]] for (uint t = 0u; t < OWN_TOKENS; ++t) {
     [[unroll]] for (uint r = 0u; r < OWN_ROWS; ++r) {
-      uint token = first_token + own_token + SIDE * t, row = first_row + own_row + SIDE * r;
-      uint at = token * rows + row;
-      if (token < tokens && row < rows) store_float(y, at, finish(ending, sums[t][r], other, at));
+      uint token = span.first + own_token + SIDE * t, row = first_row + own_row + SIDE * r;
+      if (token < span.end && row < rows) store_result(token, row, sums[t][r]);
     }
   }
 }

@@ -1,7 +1,6 @@
 // Many tokens times a matrix, on matrix cores. Weights are decoded to halves in shared memory, 32
 // columns at a time, while the next 32 load. Four subgroups each keep a quarter of the tile's sums.
 #include "cooperative.glsl"
-#include "endings.h"
 #include "tile_rows.glsl"
 
 #define WORKERS 4u  // Subgroups, two by two.
@@ -23,9 +22,9 @@ uvec4 eights[OWN_EIGHTS];
 const bool SHIFTED = (w_format >> SCHEME_AT & 7u) == E8M0;
 shared int row_shifts[SHIFTED ? TILE_ROWS : 1u];
 
-void find_shifts(uint first_row, uint steps) {
+void find_shifts(uint steps) {
   for (uint i = thread_id(); i < TILE_ROWS; i += THREADS) {
-    uint first = min(first_row + i, rows - 1u) * steps, largest = 14u;  // 2^shift must be normal.
+    uint first = weight_row(i) * steps, largest = 14u;  // 2^shift must be normal.
     for (uint at = first; at < first + steps; ++at) {
       largest = max(largest, own_scales(fetch_group(w, at), w.format).scales.y);
     }
@@ -34,9 +33,9 @@ void find_shifts(uint first_row, uint steps) {
   barrier();
 }
 
-void fetch_tokens(uint first_token, uint step, uint steps) {
+void fetch_tokens(uint step, uint steps) {
   [[unroll]] for (uint n = 0u; n < OWN_EIGHTS; ++n) {
-    uint i = n * THREADS + thread_id(), token = min(first_token + i / 4u, tokens - 1u);
+    uint i = n * THREADS + thread_id(), token = token_row(i / 4u);
     eights[n] = load4(halves, (token * steps + step) * 4u + i % 4u);
   }
 }
@@ -61,29 +60,26 @@ void stage(uint step) {
 }
 
 // Which thread holds which sum is the driver's secret, so they leave through shared memory.
-void write_out(Sums sums, uint first_token, uint first_row) {
+void write_out(Sums sums, uint from_token, uint from_row) {
   uint base = gl_SubgroupID * M * N;
   coopMatStore(sums, spilled, base, N, BY_ROWS);
   subgroup_sync();
   [[dont_unroll]] for (uint i = gl_SubgroupInvocationID; i < M * N; i += gl_SubgroupSize) {
-    uint token = first_token + i / N, row = first_row + i % N, at = token * rows + row;
-    if (token >= tokens || row >= rows) continue;
+    uint token = from_token + i / N, row = from_row + i % N;
+    if (token >= span.end || row >= rows) continue;
     float product = spilled[base + i] * load_float(factors, token);
     if (SHIFTED) product *= as_float(uint(127 + row_shifts[row % TILE_ROWS]) << 23u);
-    store_float(y, at, finish(ending, product, other, at));
+    store_result(token, row, product);
   }
   subgroup_sync();
 }
 
-// It does nothing unless there are from `fewest` to `most` tokens.
-KERNEL tiled_cores(In halves, In factors, In other, Values w, Out y, Constant RAGGED,
+KERNEL tiled_cores(In halves, In factors, In other, In routes, Values w, Out y, Constant RAGGED,
                    Constant TILE_ROWS, Constant TILE_TOKENS, Constant M, Constant N, Constant K,
-                   uint ending, uint rows, uint width, uint fewest, uint most, Size tokens) {
-  uint batches = (tokens + TILE_TOKENS - 1u) / TILE_TOKENS, steps = (width + 31u) / 32u;
-  if (tokens < fewest || tokens > most) return;
-  uint first_row = group_id() / batches * TILE_ROWS;
-  uint first_token = group_id() % batches * TILE_TOKENS;
-  if (first_row >= rows) return;
+                   uint ending, uint experts, uint rows, uint width, uint fewest, uint most,
+                   Size tokens) {
+  if (!find_tile()) return;
+  uint steps = (width + 31u) / 32u;
   uint own_row = gl_SubgroupID % 2u * ACROSS * N, own_token = gl_SubgroupID / 2u * DOWN * M;
 
   Sums sums[DOWN][ACROSS];
@@ -92,12 +88,12 @@ KERNEL tiled_cores(In halves, In factors, In other, Values w, Out y, Constant RA
       sums[d][a] = Sums(0.0);
   }
   prepare_levels(w.format);
-  if (SHIFTED) find_shifts(first_row, steps);
+  if (SHIFTED) find_shifts(steps);
   for (uint step = 0u; step <= steps; ++step) {
     if (step > 0u) stage(step - 1u);
     barrier();
-    fetch_weights(first_row, min(step, steps - 1u));
-    fetch_tokens(first_token, min(step, steps - 1u), steps);
+    fetch_weights(min(step, steps - 1u));
+    fetch_tokens(min(step, steps - 1u), steps);
     if (step == 0u) continue;
     [[dont_unroll]] for (uint k = 0u; k < 4u; k += K / 8u) {
       Left left[DOWN];
@@ -120,7 +116,7 @@ KERNEL tiled_cores(In halves, In factors, In other, Values w, Out y, Constant RA
     [[unroll]] for (uint j = 1u; j < DOWN * ACROSS; ++j) {
       if (j == i) picked = sums[j / ACROSS][j % ACROSS];
     }
-    write_out(picked, first_token + own_token + i / ACROSS * M,
+    write_out(picked, span.first + own_token + i / ACROSS * M,
               first_row + own_row + i % ACROSS * N);
   }
 }

@@ -45,8 +45,6 @@ FUNCTION uint combine(uint op, uint a, uint b) {
   return below || is_nan(b) ? b : a;
 }
 
-FUNCTION float silu(float x) { return x / (1.0f + exp(-x)); }
-
 // 0 for a step so small that its inverse would overflow.
 FUNCTION float inverse_of(float scale) { return scale > 1.0e-38f ? 1.0f / scale : 0.0f; }
 

@@ -1,4 +1,5 @@
 // Kernels with one thread for each value of the result.
+#include "activations.h"
 #include "arithmetic.h"
 
 // Where item `at` of the result is in up to three operands, as .y, .z and .w. Each entry of `axes`
@@ -34,9 +35,10 @@ KERNEL unary(In x, Out y, uint op, Size count) {
   if (at < count) store(y, at, apply(op, load(x, at)));
 }
 
-KERNEL decode(Values x, Out y, Size count) {
+// In y, runs of `run` values lie a stride apart.
+KERNEL decode(Values x, Out y, uint run, uint y_stride, uint y_start, Size count) {
   uint at = item_id();
-  if (at < count) store(y, at, load_value(x, at));
+  if (at < count) store(y, at / run * y_stride + y_start + at % run, load_value(x, at));
 }
 
 KERNEL binary(In a, In b, Out y, In axes, uint rank, uint op, Size count) {
@@ -53,9 +55,9 @@ KERNEL choose(In condition, In a, In b, Out y, In axes, uint rank, Size count) {
   store(y, at, load(condition, from.y) != 0u ? load(a, from.z) : load(b, from.w));
 }
 
-KERNEL glu(In gate, In up, Out y, Size count) {
+KERNEL glu(In gate, In up, Out y, uint activation, Size count) {
   uint at = item_id();
-  if (at < count) store_float(y, at, silu(load_float(gate, at)) * load_float(up, at));
+  if (at < count) store_float(y, at, gated(activation, load_float(gate, at), load_float(up, at)));
 }
 
 KERNEL permute(In x, Out y, In axes, uint rank, Size count) {

@@ -3,7 +3,8 @@
 #define F16 1u
 #define BF16 2u
 #define STORED_Q8_0 3u  // As in a file: a half, then 32 signed bytes. States are so.
-#define PLANES 4u
+#define STORED_Q4_0 4u  // Likewise: a half, then 16 bytes, whose low nibbles come first.
+#define PLANES 8u
 
 // For planes, the rest of the word describes a group of 32 values, each of which is
 // scale * (code - zero) + minimum. A side is 16 values of a group.
@@ -39,6 +40,7 @@
 FUNCTION uint low_bits(uint word, uint count) { return word & ((1u << count) - 1u); }
 
 FUNCTION uint kind_of(uint format) { return format & 15u; }
+FUNCTION bool is_stored(uint format) { return format == STORED_Q8_0 || format == STORED_Q4_0; }
 FUNCTION uint bits_of(uint format) { return format >> BITS_AT & 15u; }
 FUNCTION uint spare_bits_of(uint format) { return 2u * (format >> SPARE_AT & 15u); }
 FUNCTION uint factor_bits_of(uint format) { return format >> FACTOR_AT & 31u; }

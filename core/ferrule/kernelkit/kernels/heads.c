@@ -58,9 +58,33 @@ FUNCTION void store_q8_0(Out pool, uint block, Head head, uint column) {
   }
 }
 
-// A thread stores UNIT values: an f32, one or two halves, or a Q8_0 block of 32.
+FUNCTION uint nibble_of(float value, float inverse) {
+  float code = floor(value * inverse + 8.5f);
+  return code >= 15.0f ? 15u : code > 0.0f ? to_uint(code) : 0u;
+}
+
+// As the reference quantizer does: the first value of the largest size becomes -8.
+FUNCTION void store_q4_0(Out pool, uint block, Head head, uint column) {
+  float peak = 0.0f;
+  for (uint i = 0u; i < 32u; ++i) {
+    float value = turned(head, column + i);
+    if (fabs(value) > fabs(peak)) peak = value;
+  }
+  float scale = peak * -0.125f, inverse = scale < 0.0f ? -inverse_of(-scale) : inverse_of(scale);
+  store_half(pool, 9u * block, to_half(scale));
+  for (uint i = 0u; i < 8u; ++i) {
+    uint bits = 0u;
+    for (uint n = 0u; n < 4u; ++n) {
+      float value = turned(head, column + 2u * i + n / 2u + n % 2u * 16u);
+      bits |= nibble_of(value, inverse) << 4u * n;
+    }
+    store_half(pool, 9u * block + 1u + i, bits);
+  }
+}
+
+// A thread stores UNIT values: an f32, one or two halves, or a block of 32.
 KERNEL store_rows(Out pool, In x, In slots, In cosines, In sines, Fault fault, Constant UNIT,
-                  Constant HALVES, uint heads, uint width, uint page_size, uint pairs,
+                  Constant FORMAT, uint heads, uint width, uint page_size, uint pairs,
                   uint adjacent, uint offset, Size capacity, Size count) {
   if (item_id() >= count) return;
   uint units = width / UNIT, row = item_id() / units, unit = item_id() % units;
@@ -72,11 +96,13 @@ KERNEL store_rows(Out pool, In x, In slots, In cosines, In sines, Fault fault, C
   Head head = make_head(x, cosines, sines, row * width, row / heads, pairs, adjacent, offset);
   uint at =
       ((slot / page_size * heads + row % heads) * page_size + slot % page_size) * units + unit;
-  if (UNIT == 32u) {
+  if (FORMAT == STORED_Q8_0) {
     store_q8_0(pool, at, head, column);
+  } else if (FORMAT == STORED_Q4_0) {
+    store_q4_0(pool, at, head, column);
   } else if (UNIT == 2u) {
     store(pool, at, to_half(turned(head, column)) | to_half(turned(head, column + 1u)) << 16u);
-  } else if (HALVES != 0u) {
+  } else if (FORMAT == F16) {
     store_half(pool, at, to_half(turned(head, column)));
   } else {
     store_float(pool, at, turned(head, column));

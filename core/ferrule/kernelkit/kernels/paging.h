@@ -1,4 +1,6 @@
 // Which keys a token sees, and where they are. A bad index is reported, and nothing is read by it.
+#include "sinks.h"
+
 #define LOWEST (-3.0e38f)  // The score of a key that is not seen.
 
 STRUCT(Paging) {

@@ -1,5 +1,6 @@
 // Kernels in which a team of threads, or a whole work group, shares each result.
 #include "arithmetic.h"
+#include "sinks.h"
 #include "splits.h"
 
 // From [outer, terms, inner] to [outer, 1, inner].
@@ -43,8 +44,8 @@ KERNEL rms_norm(In x, In gain, Out y, Shared board, float eps, Size width, Size 
 // has `width` unnormalized values, and in `tallies` its largest score and its sum of weights. One
 // that saw no key has a sum of 0, and its values are never read. Only `leading` tokens have parts.
 // With one split there is no work.
-KERNEL join_splits(In parts, In tallies, Out y, Shared board, uint room, uint most_splits,
-                   uint heads, uint width, Size leading, Size tokens) {
+KERNEL join_splits(In parts, In tallies, In sinks, Out y, Shared board, uint sink_count, uint room,
+                   uint most_splits, uint heads, uint width, Size leading, Size tokens) {
   uint taken = leading < tokens ? leading : tokens, splits = split_count(taken, room, most_splits);
   if (group_id() >= taken * heads || splits == 1u) return;
   uint split = thread_id(), first = group_id() * splits;
@@ -54,7 +55,7 @@ KERNEL join_splits(In parts, In tallies, Out y, Shared board, uint room, uint mo
   float peak = as_float(reduce_team(board, MAXIMUM, THREADS, own));
   float weight = used ? exp(as_float(own) - peak) : 0.0f;
   uint end = reduce_team(board, MAXIMUM + INTEGERS, THREADS, used ? split + 1u : 0u);
-  total = sum_team(board, THREADS, total * weight);
+  total = with_sink(sinks, sink_count, group_id(), peak, sum_team(board, THREADS, total * weight));
   post(board, split, used ? as_uint(weight / total) : 0u);
   sync();
   for (uint column = thread_id(); column < width; column += THREADS) {

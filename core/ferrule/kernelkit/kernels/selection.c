@@ -1,10 +1,9 @@
-// top_k, in three launches. Values are ordered by size and then by index, so no two are equal, and
-// a value's place is the count of those ahead of it: ties and NaNs cost nothing more.
+// top_k, in three launches.
 //
 // A row is dealt out to `piles` piles of THREADS values, RUN neighbours at a time, which keeps the
 // loads together and spreads a cluster of winners. The k best values are all in the k piles with
 // the best tops, so only those piles are read again, sorted and merged.
-#include "arithmetic.h"
+#include "ranking.h"
 
 #define RUN 8u
 
@@ -13,15 +12,8 @@ FUNCTION uint index_in_row(uint piles, uint pile, uint depth) {
   return (depth / RUN * piles + pile) * RUN + depth % RUN;
 }
 
-// An i32 in the order of the floats, with NaN lowest and both zeros equal.
 FUNCTION uint key_of(In x, uint width, uint row, uint index) {
-  if (index >= width) return LOWEST_INT;
-  uint bits = load(x, row * width + index);
-  return is_nan(bits) ? LOWEST_INT : bits >= LOWEST_INT ? LOWEST_INT - bits : bits;
-}
-
-FUNCTION bool is_ahead(uint key, uint index, uint other_key, uint other_index) {
-  return to_int(key) > to_int(other_key) || (key == other_key && index < other_index);
+  return index < width ? ordered(load(x, row * width + index)) : LOWEST_INT;
 }
 
 // The key and the index of each pile's best value. RUN threads share a pile.

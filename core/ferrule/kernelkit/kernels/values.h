@@ -35,16 +35,34 @@ FUNCTION uint load_planar(Values v, uint at) {
   return as_uint(has_minimum(v.format) ? value + group_minimum(group, v.format, side) : value);
 }
 
-// For a tensor that has no blocks, or those of Q8_0, as a pool of the cache may. It spares a kernel
-// the code for every other format.
+// These two count in halves: where the stored block of value `at` starts, and where its code is.
+FUNCTION uint stored_block(uint format, uint at) {
+  return at / 32u * (format == STORED_Q8_0 ? 17u : 9u);
+}
+FUNCTION uint stored_pair(uint format, uint at) {
+  return stored_block(format, at) + 1u + at % (format == STORED_Q8_0 ? 32u : 16u) / 2u;
+}
+
+// Four stored bytes as four signed codes, for values on the same side of their block as `at`.
+FUNCTION uint stored_bytes(uint format, uint word, uint at) {
+  if (format == STORED_Q8_0) return word;
+  return ((word >> (at % 32u / 16u * 4u) & 0x0f0f0f0fu) + 0x78787878u) ^ 0x80808080u;
+}
+
+// For a tensor that has no blocks, or those of Q8_0 or Q4_0, as a pool of the cache may. It spares
+// a kernel the code for every other format.
 FUNCTION uint load_simple(Values v, uint at) {
   if (v.format < STORED_Q8_0) return load_plain(v, at);
-  bool stored = v.format == STORED_Q8_0;
-  uint group = at / 32u, within = at % 32u;
-  uint scale = stored ? 17u * group : 16u * v.groups + group;  // These two count in halves.
-  uint pair = stored ? scale + 1u + within / 2u
-                     : 8u * (within / 16u * v.groups + group) + within % 16u / 2u;
-  float code = signed_byte(load_half(v.words, pair) ^ (stored ? 0u : 0x8080u), at % 2u);
+  uint format = v.format, scale = stored_block(format, at), pair = stored_pair(format, at);
+  uint flipped = 0u;
+  if (!is_stored(format)) {
+    bool wide = bits_of(format) == 8u;
+    scale = 2u * bits_of(format) * v.groups + at / 32u;
+    pair = 8u * ((wide ? at % 32u / 16u * v.groups : 0u) + at / 32u) + at % 16u / 2u;
+    flipped = wide ? 0x8080u : 0u;
+    format = wide ? STORED_Q8_0 : STORED_Q4_0;
+  }
+  float code = signed_byte(stored_bytes(format, load_half(v.words, pair) ^ flipped, at), at % 2u);
   return as_uint(from_half(load_half(v.words, scale)) * code);
 }
 
