@@ -53,6 +53,31 @@ def sentencepiece():
     return tokenizer
 
 
+def _vocabulary(bytewise):
+    model = json.loads(_trained(bytewise))["model"]
+    return model["vocab"], list(map(tuple, model["merges"]))
+
+
+def gemma():
+    """With the pipeline that transformers gives Gemma, and tokens for runs of blanks."""
+    from transformers import GemmaTokenizer
+
+    vocabulary, merges = _vocabulary(False)
+    runs = [("\n", "\n"), ("▁", "▁"), ("\n\n", "\n"), ("▁▁", "▁▁")]
+    for text in ("\n", *map("".join, runs)):
+        vocabulary.setdefault(text, len(vocabulary))
+    tokenizer = GemmaTokenizer(vocabulary, list(dict.fromkeys(merges + runs))).backend_tokenizer
+    tokenizer.add_special_tokens(["<|channel>", "<turn|>"])
+    tokenizer.add_tokens([tokenizers.AddedToken("<table>", normalized=False)])
+    return tokenizer
+
+
+def qwen35():
+    from transformers import Qwen3_5Tokenizer
+
+    return Qwen3_5Tokenizer(*_vocabulary(True)).backend_tokenizer
+
+
 def tensors(width=256, hidden=256):
     block = {
         "input_layernorm": (width,),

@@ -8,19 +8,21 @@ import pytest
 from ferrule.convert.mixes import MIXES
 from ferrule.convert.plan import make_plan
 from ferrule.convert.sources import Source
-from ferrule.ir.dtypes import F16
+from ferrule.ir.dtypes import F16, MXFP4
 from ferrule.ir.weight import Weight
-from ferrule.weights.conversion import SourceTensor
+from ferrule.weights.pieces import SourceTensor
 
 ROLES = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_up", "ffn_down")
 SENSITIVE = [0, 1, 2, 5, 8, 11, 14, 17, 20, 21, 22, 23]
 ALL = list(range(24))
 
 
-def plan(mix, *extra, width=256, layers=24, kv_heads=32, experts=0):
+def plan(mix, *extra, width=256, layers=24, kv_heads=32, experts=0, dtype=F16):
     names = ["token_embd", *(f"blk.{n}.{role}" for n in range(layers) for role in ROLES), *extra]
     data = np.zeros(2 * width, np.uint8)
-    tensors = tuple(SourceTensor(Weight(f"{name}.weight", F16, (1, width), data)) for name in names)
+    tensors = tuple(
+        SourceTensor.of(Weight(f"{name}.weight", dtype, (1, width), data)) for name in names
+    )
     metadata = {
         "general.architecture": "llama",
         "llama.block_count": layers,
@@ -33,7 +35,7 @@ def plan(mix, *extra, width=256, layers=24, kv_heads=32, experts=0):
 
 def types(*arguments, **options):
     outputs = plan(*arguments, **options).outputs
-    return {o.tensor.stored.name.removesuffix(".weight"): o.kind.name for o in outputs}
+    return {o.tensor.name.removesuffix(".weight"): o.kind.name for o in outputs}
 
 
 @pytest.mark.parametrize(
@@ -90,10 +92,31 @@ def test_rows_that_are_not_whole_blocks_take_another_type():
     assert "145 of 145 tensors have rows" in plan("q4_k_m", width=576).warnings[0]
 
 
-def test_what_is_not_a_plain_product_keeps_its_type():
-    kept = ("blk.0.ffn_gate_inp", "blk.0.ssm_conv1d", "position_embd")
-    assert {types("q4_0", *kept)[name] for name in kept} == {"F16"}
-    assert "such as 'blk.0.ffn_gate_inp.weight'" in plan("q4_0", *kept).warnings[0]
+def test_an_unknown_matrix_keeps_its_type():
+    assert types("q4_0", "blk.0.time_mix_w1")["blk.0.time_mix_w1"] == "F16"
+    assert "such as 'blk.0.time_mix_w1.weight'" in plan("q4_0", "blk.0.time_mix_w1").warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("kind", "names"),
+    [
+        ("F32", "blk.0.ffn_gate_inp blk.0.ssm_conv1d position_embd token_types"),
+        ("F16", "per_layer_model_proj"),
+        ("Q8_0", "blk.3.ssm_alpha blk.3.ssm_beta blk.3.ssm_beta_alpha"),
+        ("Q6_K", "blk.0.attn_qkv blk.0.attn_qkv_gate blk.0.ffn_down_exps blk.0.ffn_down_shexp"),
+        ("Q4_K", "blk.3.attn_qkv_gate blk.0.attn_gate blk.0.ssm_out blk.0.ffn_gate_up_exps"),
+        ("Q4_K", "blk.0.inp_gate blk.0.proj blk.23.nextn.eh_proj blk.0.ffn_up_shexp"),
+    ],
+)
+def test_the_matrices_of_hybrid_expert_and_encoder_models(kind, names):
+    assert {types("q4_k_m", name)[name] for name in names.split()} == {kind}
+    assert not plan("q4_k_m", *names.split()).warnings
+
+
+@pytest.mark.parametrize("mix", ["bf16", "q8_0", "q4_k_m"])
+def test_experts_in_mxfp4_keep_their_bits(mix):
+    kinds = types(mix, "blk.0.ffn_up_exps", dtype=MXFP4)
+    assert (kinds["blk.0.ffn_up_exps"], kinds["blk.0.ffn_up"]) == ("MXFP4", MIXES[mix].main)
 
 
 def test_per_layer_embeddings_take_the_type_of_untied_ones():

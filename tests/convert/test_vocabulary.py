@@ -10,8 +10,8 @@ from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers
 from ferrule.convert.vocabulary import with_arrays
 from ferrule.errors import ModelError
 from ferrule.text import Tokenizer
-from tests.convert.folders import VOCABULARY, byte_level, sentencepiece
-from tests.text.vocabularies import SMOLLM, ggml, oracle, seeded, texts
+from tests.convert.folders import VOCABULARY, byte_level, gemma, qwen35, sentencepiece
+from tests.text.vocabularies import BERT, SMOLLM, ggml, oracle, seeded, texts
 
 LLAMA_3 = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
@@ -58,6 +58,9 @@ def with_model(tokenizer, **model):
         (lambda: with_model(split_by(LLAMA_3), ignore_merges=True), "gpt2", "llama-bpe"),
         (lambda: split_by(LLAMA_3), "gpt2", "dbrx"),
         (lambda: split_by(LLAMA_3.replace("{1,3}", "")), "gpt2", "qwen2"),
+        (qwen35, "gpt2", "qwen35"),
+        (lambda: oracle(BERT), "bert", "default"),
+        (lambda: oracle("google-bert/bert-base-cased"), "bert", "default"),
         (sentencepiece, "llama", "default"),
         (
             lambda: changed(sentencepiece(), normalizer=normalizers.Replace(" ", "▁")),
@@ -79,6 +82,34 @@ def test_the_arrays_give_the_sources_ids(make, model, pre):
         assert converted.encode(text) == source.encode(text).ids
 
     agree()
+
+
+@pytest.mark.parametrize(("architecture", "model"), [("gemma3", "llama"), ("gemma4", "gemma4")])
+def test_gemmas_arrays_give_the_sources_ids(architecture, model):
+    source = gemma()
+    metadata = convert(source, rows=None, **{"general.architecture": architecture})
+    assert metadata["tokenizer.ggml.model"] == model
+    converted = Tokenizer(metadata)
+
+    @settings(seeded, max_examples=100)
+    @given(texts("<|channel>", "<turn|>", "<table>", "\n\n\n", "\n \n"))
+    def agree(text):
+        assert converted.encode(text, add_special=False) == source.encode(text).ids
+
+    agree()
+
+
+def test_the_syntax_of_a_reply_is_visible_to_llama_cpp_and_still_a_marker():
+    metadata = convert(gemma(), rows=None, **{"general.architecture": "gemma4"})
+    token, converted = gemma().token_to_id("<|channel>"), Tokenizer(metadata)
+    assert metadata["tokenizer.ggml.token_type"][token] == 4
+    assert converted.shown(token) == b"<|channel>"
+    assert token not in converted.encode("<|channel>", parse_special=False)
+
+
+def test_a_control_token_that_has_no_embedding_is_left_out():
+    rows = byte_level().get_vocab_size()
+    assert len(convert(adding("<image_soft_token>"), rows)["tokenizer.ggml.tokens"]) == rows
 
 
 def test_tokens_are_typed_and_fill_the_embedding():

@@ -1,6 +1,9 @@
 """Tiny random models of each architecture, saved by transformers, with the logits that it gives."""
 
 import copy
+import functools
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,110 +11,13 @@ import torch
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
-from ferrule import runtime
-from tests.models.gemma4_files import write_gemma4
+from ferrule import ir, runtime
+from ferrule.engine.step import PagedStep
+from tests.models.configs import ORACLES, SHARED
+from tests.models.files import fusing, write_gguf
 from tests.weights.builders import TOKENIZER, write_json
 
 IDS = np.random.default_rng(0).integers(0, 50, 70).tolist()
-SLIDING, FULL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
-
-_SHARED = {
-    "vocab_size": 50,
-    "hidden_size": 48,
-    "intermediate_size": 72,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 256,
-    "rms_norm_eps": 1e-2,
-    "tie_word_embeddings": False,
-}
-MODEL_TYPES = {
-    "llama": {},
-    "qwen2": {},
-    "qwen3": {"head_dim": 16},
-    "gemma3_text": {
-        "head_dim": 16,
-        "query_pre_attn_scalar": 16,
-        "sliding_window": 9,
-        "layer_types": [SLIDING, FULL],
-        "final_logit_softcapping": 2.0,
-    },
-}
-"""Those whose folders Ferrule loads."""
-GGUF_ONLY = {
-    "gemma4_text": {
-        "num_hidden_layers": 5,
-        "layer_types": [SLIDING, FULL, SLIDING, SLIDING, FULL],
-        "head_dim": 16,
-        "global_head_dim": 32,
-        "sliding_window": 9,
-        "final_logit_softcapping": 2.0,
-        "vocab_size_per_layer_input": 50,
-        "hidden_size_per_layer_input": 8,
-        "num_kv_shared_layers": 2,
-        "use_double_wide_mlp": True,
-    }
-}
-_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
-_QWEN35 = {
-    "num_hidden_layers": 3,
-    "layer_types": [LINEAR, FULL, LINEAR],
-    "head_dim": 32,
-    "linear_num_key_heads": 2,
-    "linear_num_value_heads": 6,
-    "linear_key_head_dim": 16,
-    "linear_value_head_dim": 16,
-    "rope_parameters": {
-        "rope_type": "default",
-        "rope_theta": 300.0,
-        "partial_rotary_factor": 0.5,
-        "mrope_section": [3, 3, 2],
-        "mrope_interleaved": True,
-    },
-}
-ORACLES = {
-    **MODEL_TYPES,
-    **GGUF_ONLY,
-    "mixtral": {"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 32},
-    "qwen3_moe": {**_EXPERTS, "head_dim": 16, "norm_topk_prob": True},
-    "qwen3_5_text": _QWEN35,
-    "qwen3_5_moe_text": {**_QWEN35, **_EXPERTS, "shared_expert_intermediate_size": 40},
-    "hy_v3": {**_EXPERTS, "num_hidden_layers": 3, "head_dim": 16, "num_shared_experts": 2},
-    "gpt_oss": {
-        "num_local_experts": 6,
-        "num_experts_per_tok": 2,
-        "intermediate_size": 32,
-        "head_dim": 16,
-        "sliding_window": 9,
-        "rope_parameters": {
-            "rope_type": "yarn",
-            "rope_theta": 300.0,
-            "factor": 4.0,
-            "beta_fast": 4.0,
-            "beta_slow": 1.0,
-            "truncate": False,
-            "original_max_position_embeddings": 64,
-        },
-    },
-    "gemma4_moe": {
-        "model_type": "gemma4_text",
-        "layer_types": [SLIDING, FULL],
-        "head_dim": 16,
-        "global_head_dim": 32,
-        "sliding_window": 9,
-        "final_logit_softcapping": 2.0,
-        "hidden_size_per_layer_input": 0,
-        "attention_k_eq_v": True,
-        "num_global_key_value_heads": 1,
-        "enable_moe_block": True,
-        "num_experts": 6,
-        "top_k_experts": 2,
-        "moe_intermediate_size": 32,
-    },
-    "bert": {"num_key_value_heads": 4, "layer_norm_eps": 1e-2},
-}
-"""What each changes in the shared config. Its name is its `model_type`, unless it gives one."""
 
 _CLEAR_MARGIN = 1e-3
 """Between the last expert chosen and the first passed over, as a share of the scores' spread."""
@@ -132,7 +38,9 @@ class _Margins(torch.overrides.TorchFunctionMode):
 
 
 def oracle_config(kind, **changes):
-    values = {"model_type": kind} | _SHARED | ORACLES[kind] | changes
+    values = {"model_type": kind} | SHARED | ORACLES[kind] | changes
+    if "vocab_size_per_layer_input" in values:
+        values["vocab_size_per_layer_input"] = values["vocab_size"]
     return AutoConfig.for_model(**copy.deepcopy(values))
 
 
@@ -153,7 +61,7 @@ def _randomise(oracle, model_type, dtype):
         else:
             values.normal_(0.0, 0.15)
         # Its attention has no scale. Without one here, float32 itself loses the answer.
-        if model_type == "gemma4_text" and "k_norm" in name:
+        if model_type.startswith("gemma4") and "k_norm" in name:
             values *= len(values) ** -0.5
         if name.endswith("router.proj.weight"):
             values *= values.shape[-1] ** 0.5
@@ -166,25 +74,25 @@ def _randomise(oracle, model_type, dtype):
 
 
 @torch.no_grad()
-def randomised(oracle, dtype=torch.float32, adjust=lambda oracle: None):
+def randomised(oracle, dtype=torch.float32, adjust=lambda oracle: None, **inputs):
     """Draws weights that `dtype` holds. Gives the logits for `IDS`, or BERT's hidden states."""
     for seed in range(20):
         torch.manual_seed(seed)
         _randomise(oracle.eval(), oracle.config.get_text_config().model_type, dtype)
         adjust(oracle)
         with _Margins() as margins:
-            output = oracle(torch.tensor([IDS]))
+            output = oracle(torch.tensor([IDS]), **inputs)
         if margins.least > _CLEAR_MARGIN:
             return output[0][0].numpy()
     raise AssertionError("No seed gives routing that is clear of ties.")
 
 
-def saved_oracle(folder, kind="llama", dtype=torch.float32, **changes):
+def saved_oracle(folder, kind="llama", dtype=torch.float32, *, inputs=(), saving=(), **changes):
     """Saves a model in `folder`, as `dtype`, and gives its float32 answer for `IDS`."""
     builder = AutoModel if kind == "bert" else AutoModelForCausalLM
     oracle = builder.from_config(oracle_config(kind, **changes))
-    expected = randomised(oracle, dtype)
-    oracle.to(dtype).save_pretrained(folder)
+    expected = randomised(oracle, dtype, **dict(inputs))
+    oracle.to(dtype).save_pretrained(folder, **dict(saving))
     if kind == "bert":
         word_piece().save(str(folder / "tokenizer.json"))
         write_pooling(folder, "mean_tokens")
@@ -220,25 +128,78 @@ def write_pooling(folder, *modes, then=("Normalize",)):
     write_json(folder / "1_Pooling" / "config.json", pooling)
 
 
-def assert_logits(source, expected, backend, **options):
-    """In prefill, and token by token past the sliding window, with nothing falling back."""
+def worst_error(source, expected, backend, *, steps=12, **options):
+    """As a share of the spread: in prefill, and for `steps` tokens one by one, which pass the
+    sliding window. Nothing may fall back. An encoder is held to its hidden states."""
     options = {"kv_type": "f32", "strict": True, "threads": 1, **options}
-    for chunk, count in ((512, len(IDS)), (1, 12)):
+    errors = []
+    for chunk, count in ((512, len(IDS)), (1, steps)):
         with runtime.load(source, backend, prefill_chunk=chunk, **options) as model:
-            actual = model.logits(IDS[:count])
-        np.testing.assert_allclose(actual, expected[:count], atol=1e-3 * expected.std(), rtol=0)
+            if model.info.architecture == "bert":
+                (states,) = model._engine.pooled([IDS], lambda rows: rows)
+                return np.abs(states - expected).max() / expected.std()
+            errors.append(np.abs(model.logits(IDS[:count]) - expected[:count]).max())
+    return np.max(errors) / expected.std()
+
+
+def assert_logits(source, expected, backend, **options):
+    assert worst_error(source, expected, backend, **options) < 1e-3
+
+
+FUSED, PLACED = "qwen3_5_fused", "qwen3_5_placed"
+CASES = (*ORACLES, FUSED, PLACED)
+
+_COORDINATES = np.random.default_rng(1).integers(0, 40, (len(IDS), 3))
+"""Time, height and width, as unlike as an image's."""
+_SCRATCH = tempfile.TemporaryDirectory()
+
+
+@functools.cache
+def saved_case(case):
+    """Its source, which no test may change, and the answer of transformers."""
+    folder = Path(_SCRATCH.name, case)
+    if case == FUSED:
+        expected = saved_oracle(folder, "qwen3_5_text")
+        inputs = fusing("attn_qkv_gate", "attn_qkv", "attn_gate")
+        gates = fusing("ssm_beta_alpha", "ssm_beta", "ssm_alpha")
+        return write_gguf(folder, lambda tensors: gates(inputs(tensors))), expected
+    if case == PLACED:
+        axes = np.vstack([np.arange(len(IDS)), _COORDINATES.T])[:, None]
+        return folder, saved_oracle(
+            folder, "qwen3_5_text", inputs={"position_ids": torch.tensor(axes)}
+        )
+    return folder, saved_oracle(folder, case)
+
+
+def assert_case(case, backend, **options):
+    def placed(step):
+        return ir.gather(ir.constant(_COORDINATES), step.positions)
+
+    with pytest.MonkeyPatch.context() as patch:
+        if case == PLACED:  # Text alone never sets the three apart.
+            patch.setattr(PagedStep, "coordinates", property(placed))
+        assert_logits(*saved_case(case), backend, **options)
+
+
+_QUICK = {"gemma4_text", "gpt_oss", "qwen3_5_moe_text"}
+"""Between them they have most of the ops. Software GPUs run the others with the slow tests."""
 
 
 class ArchitectureChecks:
     backend: str
 
-    @pytest.mark.parametrize("model_type", MODEL_TYPES | GGUF_ONLY)
-    def test_an_architecture_gives_the_logits_of_transformers(self, tmp_path, model_type):
-        expected = saved_oracle(tmp_path, model_type)
-        source = write_gemma4(tmp_path) if model_type in GGUF_ONLY else tmp_path
-        assert_logits(source, expected, self.backend, deterministic=True)
+    @pytest.mark.parametrize(
+        "case", [pytest.param(x, marks=[] if x in _QUICK else pytest.mark.slow) for x in CASES]
+    )
+    def test_an_architecture_gives_the_logits_of_transformers(self, case):
+        assert_case(case, self.backend, deterministic=True)
 
-    def test_a_layer_reads_a_shared_cache_that_is_on_another_device(self, tmp_path):
-        expected = saved_oracle(tmp_path, "gemma4_text")
-        source = write_gemma4(tmp_path)
-        assert_logits(source, expected, self.backend, deterministic=True, gpu_layers=3)
+    def test_a_layer_reads_a_shared_cache_that_is_on_another_device(self):
+        assert_case("gemma4_text", self.backend, deterministic=True, gpu_layers=3)
+
+    @pytest.mark.slow
+    @pytest.mark.parametrize(("members", "n_cpu_moe"), [(1, 2), (2, 0), (3, 1)])
+    def test_a_hybrid_with_experts_is_split(self, members, n_cpu_moe):
+        group = {"devices": [f"{self.backend}:0"] * members} if members > 1 else {}
+        backend = "meta" if group else self.backend
+        assert_case("qwen3_5_moe_text", backend, deterministic=True, n_cpu_moe=n_cpu_moe, **group)

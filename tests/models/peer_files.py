@@ -7,12 +7,15 @@ import argparse
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from tests.convert.folders import byte_level
-from tests.models.oracles import ORACLES, assert_logits, saved_oracle
+from tests.models.configs import ORACLES
+from tests.models.oracles import saved_oracle, worst_error
+from tests.models.published import saved_mxfp4, saved_with_drafter, saved_wrapper
 from tests.weights.builders import write_json
 
 # It knows pre-tokenizers by a hash of their output, and so cannot know a tiny one. Logits need
@@ -38,13 +41,22 @@ for folder in sys.argv[1:]:
 
 # It does not write Gemma 3's pattern, so the model must have the usual one.
 _CHANGES = {"gemma3_text": {"num_hidden_layers": 7, "layer_types": None}}
+_SAVERS = {
+    **{kind: partial(saved_oracle, kind=kind, **_CHANGES.get(kind, {})) for kind in ORACLES},
+    "gpt_oss_mxfp4": saved_mxfp4,
+    "gemma4_wrapped": partial(saved_wrapper, model_type="gemma4"),
+    "hy_v3_mtp": partial(saved_with_drafter, kind="hy_v3"),
+    "qwen3_5_mtp": partial(saved_with_drafter, kind="qwen3_5_text"),
+    "qwen3_5_moe_mtp": partial(saved_with_drafter, kind="qwen3_5_moe_text"),
+    "qwen3_5_wrapped": partial(saved_wrapper, model_type="qwen3_5"),
+}
 
 
 def write_all(checkout, root):
     """A folder for each oracle, with llama.cpp's model.gguf and transformers' expected.npy."""
-    folders = [root / kind for kind in ORACLES]
+    folders = [root / name for name in _SAVERS]
     for folder in folders:
-        expected = saved_oracle(folder, folder.name, **_CHANGES.get(folder.name, {}))
+        expected = _SAVERS[folder.name](folder)
         np.save(folder / "expected.npy", expected)
         names = {"tokenizer_class": "BertTokenizer"}
         if folder.name != "bert":
@@ -64,13 +76,17 @@ def main():
     parser.add_argument("backends", nargs="*", default=["cpu"])
     parser.add_argument("--keep", type=Path, help="leave the files in this folder")
     options = parser.parse_intermixed_args()
+    errors = []
     with tempfile.TemporaryDirectory() as scratch:
-        for folder in write_all(options.checkout, (options.keep or Path(scratch)).resolve()):
-            expected = np.load(folder / "expected.npy")
-            for backend in options.backends:
-                assert_logits(folder / "model.gguf", expected, backend, deterministic=True)
-                print(f"{folder.name} matches transformers on {backend}")
+        folders = write_all(options.checkout, (options.keep or Path(scratch)).resolve())
+        print(f"{'worst error / spread':20}", *(f"{name:>8}" for name in options.backends))
+        for folder in folders:
+            file, expected = folder / "model.gguf", np.load(folder / "expected.npy")
+            row = [worst_error(file, expected, x, deterministic=True) for x in options.backends]
+            print(f"{folder.name:20}", *(f"{error:8.1e}" for error in row), flush=True)
+            errors += row
+    return 0 if all(error < 1e-3 for error in errors) else 1
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -1,6 +1,4 @@
-"""Qwen and Gemma against transformers: from their folders, converted, and split."""
-
-import json
+"""What a config can change in each architecture, and what it may not."""
 
 import pytest
 import torch
@@ -10,9 +8,11 @@ from ferrule import ModelError, runtime
 from ferrule.nn import Settings
 from tests.cli.conftest import ferrule  # noqa: F401
 from tests.convert.folders import VOCABULARY, byte_level
-from tests.models.oracles import FULL, MODEL_TYPES, SLIDING, assert_logits, saved_oracle
-from tests.weights.builders import write_json
+from tests.models.configs import FULL, ORACLES, SLIDING
+from tests.models.files import change_config, fusing, write_gguf
+from tests.models.oracles import assert_logits, saved_oracle
 
+QWEN35, QWEN35_ROPE = "qwen3_5_text", ORACLES["qwen3_5_text"]["rope_parameters"]
 GEMMA = "gemma3_text"
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 LINEAR = {"rope_type": "linear", "factor": 8.0}
@@ -22,22 +22,21 @@ ROPES = {
 }
 
 VARIANTS = {
-    "qwen2": ("qwen2", {}),
     "qwen2 tied": ("qwen2", {"tie_word_embeddings": True}),
-    "qwen3": ("qwen3", {}),
     "qwen3 biases": ("qwen3", {"attention_bias": True}),
-    "qwen3 yarn": ("qwen3", {"rope_parameters": {**YARN, "rope_theta": 500.0}}),
-    "gemma3": (GEMMA, {}),
+    "qwen3 unnormalized routing": ("qwen3_moe", {"norm_topk_prob": False}),
+    "qwen3 with a dense layer": ("qwen3_moe", {"mlp_only_layers": [1]}),
+    "qwen3 with every other layer dense": ("qwen3_moe", {"decoder_sparse_step": 2}),
+    "qwen3.5 yarn": (QWEN35, {"rope_parameters": QWEN35_ROPE | YARN}),
+    "qwen3.5 a key head each": (QWEN35, {"linear_num_key_heads": 6, "tie_word_embeddings": True}),
+    "qwen3.5 wider values": (QWEN35, {"linear_value_head_dim": 24, "linear_conv_kernel_dim": 3}),
+    "hy3 two dense layers": ("hy_v3", {"mlp_layer_types": ["dense", "dense", "sparse"]}),
+    "gpt-oss full first": ("gpt_oss", {"layer_types": [FULL, SLIDING]}),
     "gemma3 tied": (GEMMA, {"tie_word_embeddings": True, "final_logit_softcapping": None}),
     "gemma3 scale": (GEMMA, {"query_pre_attn_scalar": 5}),
     "gemma3 ropes": (GEMMA, {"rope_parameters": ROPES}),
     "gemma3 all sliding": (GEMMA, {"layer_types": [SLIDING, SLIDING]}),
 }
-
-
-def change_config(folder, without=(), **changes):
-    config = json.loads((folder / "config.json").read_text()) | changes
-    write_json(folder / "config.json", {key: config[key] for key in config.keys() - set(without)})
 
 
 @pytest.mark.parametrize(("model_type", "changes"), VARIANTS.values(), ids=VARIANTS)
@@ -55,20 +54,29 @@ def test_gemma_with_the_keys_that_its_publisher_wrote(tmp_path):
     assert_logits(tmp_path, expected, "cpu")
 
 
-@pytest.mark.parametrize("model_type", MODEL_TYPES)
-@pytest.mark.parametrize("members", [2, 3])
-def test_logits_on_a_group(tmp_path, model_type, members):
+def test_gemma4_with_the_keys_that_its_publisher_wrote(tmp_path):
+    expected = saved_oracle(tmp_path, "gemma4_dense")
+    change_config(tmp_path, ["per_layer_config"], global_head_dim=32, num_global_key_value_heads=1)
+    assert_logits(tmp_path, expected, "cpu")
+
+
+@pytest.mark.parametrize("model_type", ["qwen2", "bert"])
+def test_queries_keys_and_values_in_one_matrix(tmp_path, model_type):
     expected = saved_oracle(tmp_path, model_type)
-    assert_logits(tmp_path, expected, "meta", devices=["cpu"] * members, n_cpu_ffn=members - 2)
+    fused = write_gguf(tmp_path, fusing("attn_qkv", "attn_q", "attn_k", "attn_v"))
+    assert_logits(fused, expected, "cpu")
 
 
-@pytest.mark.parametrize("model_type", MODEL_TYPES)
+@pytest.mark.parametrize("model_type", ORACLES)
 def test_bf16_loses_nothing_when_loaded_or_converted(ferrule, tmp_path, model_type):  # noqa: F811
     """A norm's weight plus 1 does not fit in bf16."""
     folder, out = tmp_path / "model", tmp_path / "model.gguf"
     expected = saved_oracle(folder, model_type, torch.bfloat16, vocab_size=VOCABULARY)
-    byte_level().save(str(folder / "tokenizer.json"))
-    assert ferrule("convert", folder, out, "--type", "bf16").status == 0
+    if model_type != "bert":
+        byte_level().save(str(folder / "tokenizer.json"))
+    outcome = ferrule("convert", folder, out, "--type", "bf16")
+    assert outcome.status == 0
+    assert "keep their type" not in outcome.err
     assert_logits(folder, expected, "cpu")
     assert_logits(out, expected, "cpu")
 
@@ -78,7 +86,20 @@ def test_bf16_loses_nothing_when_loaded_or_converted(ferrule, tmp_path, model_ty
     [
         ("qwen2", {"use_sliding_window": True}, "use_sliding_window True is not supported"),
         ("qwen2", {"model_type": "qwen3", "head_dim": 12}, "lacks tensor .*0.self_attn.q_norm"),
-        ("qwen3", {"model_type": "qwen2"}, "has tensor .*k_norm.weight, which has no place"),
+        ("qwen3", {"model_type": "llama"}, "has tensor .*k_norm.weight, which has no place"),
+        ("mixtral", {"sliding_window": 4096}, "sliding_window 4096 is not supported"),
+        ("mixtral", {"num_experts_per_tok": 7}, "num_experts_per_tok must be at most the 6"),
+        ("gpt_oss", {"swiglu_limit": 5.0}, "swiglu_limit 5.0 is not supported"),
+        ("gpt_oss", {"rope_parameters": YARN}, "truncate must be false"),
+        ("hy_v3", {"mlp_layer_types": ["dense"]}, "mlp_layer_types must be"),
+        ("bert", {"position_embedding_type": "relative_key"}, "'relative_key' is not supported"),
+        ("bert", {"hidden_act": "gelu_new"}, "hidden_act 'gelu_new' is not supported"),
+        (QWEN35, {"linear_num_key_heads": 4}, "linear_num_key_heads must be a divisor"),
+        (QWEN35, {"rope_parameters": {"mrope_section": [1]}}, "mrope_section must be three"),
+        (QWEN35, {"quantization_config": {"quant_method": "mxfp4"}}, "quantization_config"),
+        (QWEN35, {"layer_types": None, "num_hidden_layers": 10**9}, "at most 4096"),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}, "attention 'all' is not"),
+        ("gemma4_text", {"per_layer_config": {"1": {"sliding_window": 3}}}, "per_layer_config"),
         (GEMMA, {"hidden_activation": "gelu"}, "hidden_activation 'gelu' is not supported"),
         (GEMMA, {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping 50.0 is not"),
         (GEMMA, {"use_bidirectional_attention": True}, "use_bidirectional_attention True"),

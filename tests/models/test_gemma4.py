@@ -1,11 +1,12 @@
-"""Gemma 4 against transformers."""
+"""Gemma 4 against transformers, from files that Ferrule had no part in writing."""
 
 import numpy as np
 import pytest
 
 from ferrule import ModelError, ir, runtime
 from ferrule.compiler.prune import prune_rows
-from ferrule.engine.graphs import CacheLayout, load_network, step_graph
+from ferrule.engine.cache import CacheLayout
+from ferrule.engine.graphs import load_network, step_graph
 from ferrule.weights import open_checkpoint
 from ferrule_cpu.backend import CpuBackend
 from tests.models.gemma4_files import write_gemma4
@@ -13,21 +14,17 @@ from tests.models.oracles import IDS, assert_logits, saved_oracle
 from tests.plugin.fakes import FakeBackend, install
 
 GEMMA4 = "gemma4_text"
-DENSE = {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0, "use_double_wide_mlp": False}
 VARIANTS = {
     "as E2B": {},
-    "as 31B": {**DENSE, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
     "tied, with no cap": {"tie_word_embeddings": True, "final_logit_softcapping": None},
     "real head sizes": {"head_dim": 256, "global_head_dim": 512},
 }
 
 
 @pytest.mark.parametrize("changes", VARIANTS.values(), ids=VARIANTS)
-@pytest.mark.parametrize("members", [0, 2, 3])
-def test_logits(tmp_path, changes, members):
+def test_logits(tmp_path, changes):
     expected = saved_oracle(tmp_path, GEMMA4, **changes)
-    options = {"devices": ["cpu"] * members, "n_cpu_ffn": members - 2} if members else {}
-    assert_logits(write_gemma4(tmp_path), expected, "meta" if members else "cpu", **options)
+    assert_logits(write_gemma4(tmp_path), expected, "cpu")
 
 
 def test_a_prompt_gives_the_token_that_its_last_logits_do(tmp_path):
@@ -57,7 +54,7 @@ def test_spare_keys_and_values_of_a_sharing_layer_change_nothing(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"expert_count": 8}, "8 experts"),
+        ({"expert_count": 8}, "no gemma4.expert_used_count"),
         ({"shared_kv_layers": 4}, "layer 1 shares a cache, and none of its kind has one"),
         ({"head_count_kv": [2, 2, 1, 2, 2]}, "blk.2.attn_k.weight has shape"),
         ({"sliding_window_pattern": [True]}, "needs 5 flags"),

@@ -52,7 +52,7 @@ def test_unknown_architecture(tmp_path, name, cause):
         ("rope.dimension_count", 64, "turns 64 of 32"),
         ("rope.scaling.type", "longrope", "type is 'longrope'"),
         ("rope.scaling.factor", 1e-44, "scaling.factor"),
-        ("expert_count", 8, "8 experts"),
+        ("expert_count", 8, "no llama.expert_used_count"),
     ],
 )
 def test_absurd_metadata(tmp_path, key, value, cause):

@@ -11,7 +11,7 @@ import pytest
 from ferrule.errors import InputError, ModelError
 from ferrule.ir.dtypes import Q8_0
 from ferrule.weights import cache as cache_module
-from ferrule.weights import conversion, open_checkpoint
+from ferrule.weights import open_checkpoint, pieces
 from tests.weights.builders import contents, llama_tensors, write_folder
 
 
@@ -25,7 +25,7 @@ def load(folder, **options):
 
 
 def test_matrices_are_quantized_as_the_gguf_package_does(folder, monkeypatch):
-    monkeypatch.setattr(conversion, "_SLAB_VALUES", 100)
+    monkeypatch.setattr(pieces, "_SLAB_VALUES", 100)
     plain, quantized = open_checkpoint(folder), load(folder)
     expected = contents(plain)
     for name, weight in plain.tensors.items():

@@ -7,7 +7,7 @@ import pytest
 
 from ferrule.errors import ModelError
 from ferrule.ir.dtypes import F32
-from ferrule.weights import conversion, open_checkpoint
+from ferrule.weights import open_checkpoint, pieces
 from tests.weights.builders import contents, llama_tensors, write_folder, write_json
 
 
@@ -16,7 +16,7 @@ from tests.weights.builders import contents, llama_tensors, write_folder, write_
     [(np.float32, "all F32"), (np.float16, "F16"), (ml_dtypes.bfloat16, "BF16")],
 )
 def test_tensors_take_gguf_names_and_order(tmp_path, monkeypatch, dtype, file_type):
-    monkeypatch.setattr(conversion, "_SLAB_VALUES", 100)
+    monkeypatch.setattr(pieces, "_SLAB_VALUES", 100)
     source = llama_tensors(dtype, bias=True)
     checkpoint = open_checkpoint(write_folder(tmp_path, source))
     tensors = checkpoint.tensors
@@ -90,7 +90,7 @@ def test_an_output_that_differs_is_kept_though_declared_tied(tmp_path):
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        ({"model_type": "mamba"}, "'mamba' is not supported.*llama, mistral"),
+        ({"model_type": "mamba"}, "'mamba' is not supported.*llama, mistral, mixtral"),
         ({"model_type": "mistral"}, "sliding_window 4096"),
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
         ({"quantization_config": {"quant_method": "gptq"}}, "gptq"),

@@ -65,6 +65,8 @@ class Mix:
             return self.main
         if role == "output":
             return "Q8_0" if self.main == "Q8_0" else "Q6_K"
+        if role == "ssm_gates":  # A row for each head, and an error in a decay compounds.
+            return "Q8_0"
         if place.experts == 8:  # Beside Mixtral's experts, attention costs next to nothing.
             if role in ("attn_k", "attn_v"):
                 return "Q8_0"

@@ -15,17 +15,26 @@ from gguf import GGMLQuantizationType as Type
 from ferrule.convert.mixes import FALLBACKS, Mix, Place
 from ferrule.convert.sources import Source
 from ferrule.errors import InputError
-from ferrule.ir.dtypes import BY_GGUF_ID, I32
-from ferrule.ir.weight import Weight
-from ferrule.weights.conversion import SourceTensor
+from ferrule.ir.dtypes import BY_GGUF_ID, I32, MXFP4
+from ferrule.weights.pieces import SourceTensor
+from ferrule.weights.precision import stays_exact
 
-# Only what is known to be a plain matrix product is quantized. Routers, convolutions and the like
-# are small, and runtimes need them as they are.
+# Only what is known to be a plain matrix product, or a table of embeddings, is quantized.
 _MATRIX = re.compile(
-    r"(?:(?P<top>token_embd|output)|per_layer_token_embd|blk\.(?P<layer>\d{1,9})\."
-    r"(?P<role>attn_(?:q|k|v|qkv|gate|output)|ffn_(?:gate|up|gate_up|down))(?:_exps|_shexp)?)"
-    r"\.weight"
+    r"(?:(?P<top>token_embd|output)|per_layer_token_embd|blk\.(?P<layer>\d{1,9})\.(?P<role>"
+    r"attn_(?:q|k|v|qkv|qkv_gate|gate|output)|ffn_(?:gate|up|gate_up|down)|inp_gate|proj"
+    r"|ssm_(?:out|alpha|beta|beta_alpha)|nextn\.(?:eh_proj|embed_tokens|shared_head_head)"
+    r")(?P<kind>_exps|_shexp)?)\.weight"
 )
+_ROLES = {
+    "attn_qkv": "attn_v",
+    "attn_qkv_gate": "attn_v",
+    "nextn.shared_head_head": "output",
+    **dict.fromkeys(("ssm_alpha", "ssm_beta", "ssm_beta_alpha"), "ssm_gates"),
+}
+"""Those that take another's type."""
+_KEPT = "per_layer_model_proj.weight"
+"""Every layer of Gemma 4 depends on it, and llama.cpp leaves it alone."""
 # These describe how the source's files were laid out or quantized.
 _STALE = ("split.", "general.alignment", "quantize.", "ferrule.cache.")
 
@@ -37,7 +46,7 @@ class Output:
 
     @property
     def nbytes(self) -> int:
-        return BY_GGUF_ID[self.kind].nbytes(self.tensor.stored.shape)
+        return BY_GGUF_ID[self.kind].nbytes(self.tensor.shape)
 
 
 @dataclass(frozen=True)
@@ -61,18 +70,17 @@ class Plan:
 def make_plan(source: Source, mix: Mix, path: Path) -> Plan:
     if path.exists() and any(file.exists() and path.samefile(file) for file in source.files):
         raise InputError(f"{path} is the model that is being converted. Write to another file.")
-    tied = all(tensor.stored.name != "output.weight" for tensor in source.tensors)
+    tied = all(tensor.name != "output.weight" for tensor in source.tensors)
     outputs, narrow, unknown = [], 0, []
     for tensor in source.tensors:
-        weight = tensor.stored
-        if wanted := _wanted_type(weight, source.metadata, mix, tied):
-            kind = _fitting_type(wanted, weight.shape[-1])
+        if wanted := _wanted_type(tensor, source.metadata, mix, tied):
+            kind = _fitting_type(wanted, tensor.shape[-1])
             narrow += kind.name != wanted
-        elif len(weight.shape) == 1 and weight.dtype is not I32:
+        elif stays_exact(tensor.name, tensor.shape) and tensor.dtype is not I32:
             kind = Type.F32
         else:
-            kind = Type(weight.dtype.gguf_id)
-            unknown.append(weight)
+            kind = Type(tensor.dtype.gguf_id)
+            unknown += [] if tensor.name == _KEPT else [tensor]
         outputs.append(Output(tensor, kind))
 
     values = {**source.metadata, **source.packed}
@@ -83,10 +91,14 @@ def make_plan(source: Source, mix: Mix, path: Path) -> Plan:
     return Plan(source.name, path, mix, metadata, outputs, warnings)
 
 
-def _wanted_type(weight: Weight, metadata: Mapping[str, Any], mix: Mix, tied: bool) -> str | None:
-    name = _MATRIX.fullmatch(weight.name)
-    if name is None or len(weight.shape) == 1:
+def _wanted_type(
+    tensor: SourceTensor, metadata: Mapping[str, Any], mix: Mix, tied: bool
+) -> str | None:
+    name = _MATRIX.fullmatch(tensor.name)
+    if name is None or len(tensor.shape) == 1:
         return None
+    if name["kind"] == "_exps" and tensor.dtype is MXFP4:  # gpt-oss was trained with these bits.
+        return "MXFP4"
     role = "output" if name["top"] and tied else name["top"] or name["role"] or "token_embd"
 
     def count(key: str, default: int) -> int:
@@ -101,7 +113,7 @@ def _wanted_type(weight: Weight, metadata: Mapping[str, Any], mix: Mix, tied: bo
         heads_per_kv_head=heads // count("attention.head_count_kv", heads),
         experts=count("expert_count", 0),
     )
-    return mix.choose("attn_v" if role == "attn_qkv" else role, place)
+    return mix.choose(_ROLES.get(role, role), place)
 
 
 def _fitting_type(wanted: str, width: int) -> Type:
@@ -110,12 +122,12 @@ def _fitting_type(wanted: str, width: int) -> Type:
 
 
 def _warnings(
-    source: Source, outputs: Sequence[Output], narrow: int, unknown: Sequence[Weight]
+    source: Source, outputs: Sequence[Output], narrow: int, unknown: Sequence[SourceTensor]
 ) -> Iterator[str]:
     lossy = {
         dtype.name.upper()
         for output in outputs
-        if (dtype := output.tensor.stored.dtype).quantized and dtype.gguf_id != output.kind
+        if (dtype := output.tensor.dtype).quantized and dtype.gguf_id != output.kind
     }
     if lossy:
         yield (

@@ -12,9 +12,10 @@ from typing import Any
 from ferrule.convert.vocabulary import TOKENIZER_JSON, with_arrays
 from ferrule.errors import InputError, ModelError
 from ferrule.weights import open_checkpoint
-from ferrule.weights.conversion import SourceTensor, plan_conversion
+from ferrule.weights.conversion import plan_conversion
 from ferrule.weights.gguf_file import read_packed_metadata, shard_names
 from ferrule.weights.mapping import expand_path
+from ferrule.weights.pieces import SourceTensor
 from ferrule.weights.source import fetch
 
 
@@ -47,7 +48,7 @@ def open_source(source: str, *, progress: bool) -> Source:
     checkpoint = open_checkpoint(path)
     if not checkpoint.tensors:
         raise ModelError(f"{source} has no tensors, so there is nothing to convert.")
-    tensors = tuple(map(SourceTensor, checkpoint.tensors.values()))
+    tensors = tuple(map(SourceTensor.of, checkpoint.tensors.values()))
     files = tuple(path.with_name(shard) for shard in shard_names(path.name))
     metadata, packed = checkpoint.metadata, read_packed_metadata(checkpoint.path)
     if TOKENIZER_JSON in metadata and "tokenizer.ggml.tokens" not in metadata:
@@ -76,5 +77,4 @@ def _open_folder(source: str, folder: Path, name: str) -> Source:
 
 
 def _vocabulary_size(tensors: tuple[SourceTensor, ...]) -> int | None:
-    embeddings = (part.stored for part in tensors if part.stored.name == "token_embd.weight")
-    return next((weight.shape[0] for weight in embeddings), None)
+    return next((part.shape[0] for part in tensors if part.name == "token_embd.weight"), None)

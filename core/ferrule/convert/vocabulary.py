@@ -17,8 +17,9 @@ from ferrule.errors import ModelError
 from ferrule.text import Tokenizer
 from ferrule.text.from_gguf import Kind
 from ferrule.text.from_json import from_json
+from ferrule.text.markers import REPLY_SYNTAX
 from ferrule.text.pretokenizers import PRE_TOKENIZERS, PreTokenizer
-from ferrule.text.vocabulary import Vocabulary
+from ferrule.text.vocabulary import SPACE, Vocabulary
 
 TOKENIZER_JSON = "tokenizer.huggingface.json"
 
@@ -35,9 +36,11 @@ def with_arrays(source: str, metadata: Mapping[str, Any], rows: int | None) -> d
     vocabulary = from_json(metadata[TOKENIZER_JSON])
     result = {key: value for key, value in metadata.items() if key != TOKENIZER_JSON}
     try:
-        fields = _arrays(vocabulary, rows or vocabulary.size) | _special(vocabulary, metadata)
+        rows = rows or vocabulary.size
+        fields = _arrays(vocabulary, rows, metadata.get("general.architecture"))
+        fields |= _special(vocabulary, metadata)
         result |= {f"tokenizer.ggml.{name}": value for name, value in fields.items()}
-        _compare(vocabulary, Tokenizer(result))
+        _compare(vocabulary, Tokenizer(result), rows)
     except _InexpressibleError as cause:
         raise ModelError(
             f"The tokenizer of {source} cannot be written as a GGUF vocabulary: {cause}. "
@@ -48,14 +51,16 @@ def with_arrays(source: str, metadata: Mapping[str, Any], rows: int | None) -> d
     return result
 
 
-def _arrays(vocabulary: Vocabulary, rows: int) -> dict[str, Any]:
+def _arrays(vocabulary: Vocabulary, rows: int, architecture: object) -> dict[str, Any]:
     # The library writes every option out, and merges in one form, whatever the file's age.
     model = json.loads(vocabulary.pipeline.to_str())["model"]
-    if model["type"] != "BPE":
-        raise _InexpressibleError(f"it is {model['type']}, and only BPE can be converted")
-    if model["dropout"] or model["continuing_subword_prefix"]:
+    if model["type"] not in ("BPE", "WordPiece"):
+        raise _InexpressibleError(f"it is {model['type']}, and not BPE or WordPiece")
+    if model["type"] == "BPE" and (model["dropout"] or model["continuing_subword_prefix"]):
         raise _InexpressibleError("its BPE has dropout or a prefix for subwords")
-    if vocabulary.size > rows:
+    # Gemma 3's smallest model has no row for the control token that stands for an image.
+    spelled = (token for token, added in vocabulary.added.items() if not added.control)
+    if max([*model["vocab"].values(), *spelled], default=0) >= rows:
         raise _InexpressibleError(f"it has {vocabulary.size:,} tokens for {rows:,} embeddings")
     tokens = [f"[PAD{token}]" for token in range(rows)]
     kinds = [Kind.UNUSED] * rows
@@ -64,14 +69,41 @@ def _arrays(vocabulary: Vocabulary, rows: int) -> dict[str, Any]:
         tokens[token] = text
         kinds[token] = Kind.BYTE if text in _BYTES and not bytewise else Kind.NORMAL
     for token, added in vocabulary.added.items():
-        tokens[token] = added.text
-        kinds[token] = Kind.CONTROL if added.control else Kind.USER_DEFINED
-        if token == vocabulary.unknown and not bytewise:
-            kinds[token] = Kind.UNKNOWN
-    family = (
-        _byte_level(vocabulary, model) if bytewise else _sentencepiece(vocabulary, model, tokens)
-    )
-    return family | {"tokens": tokens, "token_type": list(map(int, kinds))}
+        if token < rows:
+            # llama.cpp hides control tokens from the parser of a reply.
+            hidden = added.control and added.text not in REPLY_SYNTAX
+            tokens[token], kinds[token] = added.text, Kind.CONTROL if hidden else Kind.USER_DEFINED
+            if token == vocabulary.unknown and vocabulary.spelling == "sentencepiece":
+                kinds[token] = Kind.UNKNOWN
+    if model["type"] == "WordPiece":
+        family = _wordpiece(vocabulary, tokens, kinds)
+    elif bytewise:
+        family = _byte_level(vocabulary, model)
+    else:
+        family = _sentencepiece(vocabulary, model, tokens, by_merges=architecture == "gemma4")
+    return {"tokens": tokens, "token_type": list(map(int, kinds))} | family
+
+
+def _wordpiece(vocabulary: Vocabulary, tokens: list[str], kinds: list[Kind]) -> dict[str, Any]:
+    normalizer = vocabulary.pipeline.normalizer
+    if not isinstance(normalizer, normalizers.BertNormalizer):
+        raise _InexpressibleError("it is WordPiece without BERT's normalizer")
+    if None in (vocabulary.eos, vocabulary.unknown):
+        raise _InexpressibleError("it is WordPiece without a separator or an unknown token")
+    # A GGUF marks the pieces that start a word, and not those that continue one.
+    marked = [
+        text if kind != Kind.NORMAL else text[2:] if text.startswith("##") else SPACE + text
+        for text, kind in zip(tokens, kinds, strict=True)
+    ]
+    lowercase, strips = normalizer.lowercase, normalizer.strip_accents
+    return {
+        "model": "bert",
+        "pre": "default",
+        "tokens": marked,
+        "seperator_token_id": vocabulary.eos,  # The format's own spelling.
+        "normalizer.lowercase": lowercase,
+        "normalizer.strip_accents": lowercase if strips is None else strips,
+    }
 
 
 def _byte_level(vocabulary: Vocabulary, model: dict[str, Any]) -> dict[str, Any]:
@@ -124,7 +156,7 @@ def _require_merges_reach_every_word(vocabulary: Vocabulary, model: dict[str, An
 
 
 def _sentencepiece(
-    vocabulary: Vocabulary, model: dict[str, Any], tokens: list[str]
+    vocabulary: Vocabulary, model: dict[str, Any], tokens: list[str], *, by_merges: bool
 ) -> dict[str, Any]:
     if not (model["byte_fallback"] and _BYTES.issubset(tokens)):
         raise _InexpressibleError("it has no tokens for single bytes, which llama.cpp needs")
@@ -133,6 +165,9 @@ def _sentencepiece(
             "it puts a space only before the first text (prepend_scheme 'first'), and llama.cpp "
             "would put one after every special token too"
         )
+    if by_merges:
+        merges = [" ".join(merge) for merge in model["merges"]]
+        return {"model": "gemma4", "merges": merges, "add_space_prefix": False}
     # SentencePiece joins the pair whose union scores best, so an earlier merge is a higher score.
     ranks = {"".join(merge): rank for rank, merge in reversed([*enumerate(model["merges"])])}
     scores = [-float(ranks.get(text, len(model["merges"]))) for text in tokens]
@@ -155,8 +190,8 @@ def _special(vocabulary: Vocabulary, metadata: Mapping[str, Any]) -> dict[str, A
     return fields | dict(zip(("eot_token_id", "eom_token_id"), others, strict=False))
 
 
-def _compare(vocabulary: Vocabulary, converted: Tokenizer) -> None:
-    added = added_probes(entry.text for entry in vocabulary.added.values())
+def _compare(vocabulary: Vocabulary, converted: Tokenizer, rows: int) -> None:
+    added = added_probes(entry.text for token, entry in vocabulary.added.items() if token < rows)
     for text in (*plain_probes(), *added):
         expected = vocabulary.pipeline.encode(text, add_special_tokens=False).ids
         if converted.encode(text, add_special=False) != expected:

@@ -17,9 +17,9 @@ from ferrule.convert.encoders import encode
 from ferrule.convert.plan import Plan
 from ferrule.convert.scales import HALF_MAX
 from ferrule.errors import ModelError
-from ferrule.ir.dtypes import F32, Array
-from ferrule.weights.conversion import SourceTensor
+from ferrule.ir.dtypes import Array
 from ferrule.weights.gguf_writer import header, padding
+from ferrule.weights.pieces import Piece
 from ferrule.weights.progress import Bar, HiddenBar
 
 _LIMITS = {Type.F32: float(np.finfo(np.float32).max), Type.BF16: float.fromhex("0x1.fep127")}
@@ -28,7 +28,7 @@ _LIMITS = {Type.F32: float(np.finfo(np.float32).max), Type.BF16: float.fromhex("
 
 def write(plan: Plan, *, threads: int | None, progress: bool) -> int:
     """Returns the file's size."""
-    entries = [(o.tensor.stored.name, o.tensor.stored.shape, int(o.kind)) for o in plan.outputs]
+    entries = [(o.tensor.name, o.tensor.shape, int(o.kind)) for o in plan.outputs]
     start = header(plan.metadata, entries)
     total = len(start) + sum(o.nbytes + len(padding(o.nbytes)) for o in plan.outputs)
     bar_class, label = Bar if progress else HiddenBar, f"Converting to {plan.mix.name.upper()}"
@@ -49,8 +49,9 @@ def _pieces(plan: Plan, threads: int) -> Generator[bytes]:
     pending: deque[Future[bytes]] = deque()
     try:
         for output in plan.outputs:
+            what = f"{plan.source}: tensor {output.tensor.name}"
             for part in output.tensor.parts():
-                pending.append(pool.submit(_convert, plan.source, part, output.kind))
+                pending.append(pool.submit(_convert, what, part, output.kind))
                 while len(pending) > 2 * threads:
                     yield pending.popleft().result()
             pending.append(pool.submit(padding, output.nbytes))
@@ -60,15 +61,13 @@ def _pieces(plan: Plan, threads: int) -> Generator[bytes]:
         pool.shutdown(cancel_futures=True)
 
 
-def _convert(source: str, part: SourceTensor, kind: Type) -> bytes:
-    stored = part.stored
-    exact = F32 if part.shift else stored.dtype
-    data = part.data(exact)
+def _convert(what: str, part: Piece, kind: Type) -> bytes:
     with np.errstate(all="ignore"):  # A damaged scale is reported below.
-        values = exact.decode(data, stored.shape)
-    _check(f"{source}: tensor {stored.name}", values, kind)
-    converted = (data if exact.gguf_id == kind else encode(values, kind)).tobytes()
-    stored.evict()
+        data = part.data(part.dtype)
+        values = part.dtype.decode(data, [part.size])
+    _check(what, values, kind)
+    converted = (data if part.dtype.gguf_id == kind else encode(values, kind)).tobytes()
+    part.evict()
     return converted
 
 

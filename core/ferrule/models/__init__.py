@@ -1,4 +1,4 @@
-"""One file for each architecture."""
+"""One file for each architecture, and beside it the layout of its safetensors."""
 
 from ferrule.models.registry import find_architecture
 

@@ -1,4 +1,4 @@
-"""BERT, as the encoder of an embedding model. It has learned positions, and norms after each sum."""
+"""BERT, the encoder of embedding models. It has learned positions, and norms after each sum."""
 
 from __future__ import annotations
 

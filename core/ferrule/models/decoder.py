@@ -68,7 +68,7 @@ def join(mixed: Tensor, w: Weights, cfg: Config) -> Tensor:
 
 def experts_of(w: Weights, cfg: Config) -> Experts | None:
     """None for a dense block, which a model with experts may have too."""
-    return None if w.ffn_gate and not w.ffn_gate_inp else cfg.experts
+    return None if (w.ffn_gate or w.ffn_up) and not w.ffn_gate_inp else cfg.experts
 
 
 def feed(x: Tensor, w: Weights, cfg: Config) -> Tensor:
@@ -97,7 +97,7 @@ class Decoder:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """A model with no output matrix uses its embeddings."""
-        w = self.w.output or self.w.token_embd
+        w = self.w.output.like(self.w.token_embd) or self.w.token_embd
         logits = nn.linear(self.features(hidden), w, self.vocabulary)
         return nn.softcap(logits, self.softcap) if self.softcap else logits
 

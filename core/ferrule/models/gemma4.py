@@ -37,7 +37,7 @@ def attention(x: Tensor, w: Weights, cfg: Config, step: Step, view: View, layer:
             spare.ignore()
         return join(step.recall(view.source, q, scale=1.0), w, cfg)
     k = nn.heads(x, to_k, cfg.kv_heads, cfg.head_dim)
-    v = nn.heads(x, to_v, cfg.kv_heads, cfg.value_dim) if to_v else k
+    v = nn.heads(x, to_v, cfg.kv_heads, cfg.value_dim) if to_v or view.window else k
     k = view.rotate(nn.rms_norm(k, w.attn_k_norm, cfg.eps))
     v = ir.rms_norm(v, ir.constant(np.ones(v.width), f"blk.{layer}.attn_v_norm"), eps=cfg.eps)
     return join(step.attend(layer, q, k, v, scale=1.0, window=view.window), w, cfg)
@@ -78,6 +78,7 @@ class Gemma4(Decoder):
         self.sliding_dim = settings.count("attention.key_length_swa")
         self.sharing = cfg.layers - settings.count("attention.shared_kv_layers", 0, least=0)
         self.input_width = settings.count("embedding_length_per_layer_input", 0, least=0)
+        w.rope_freqs.require("weight")  # It is what keeps most of a full layer's pairs still.
         self.rope = nn.Rope.load(settings, w, cfg.head_dim, adjacent=False)
         self.sliding_rope = nn.Rope.sliding(settings, self.sliding_dim, adjacent=False)
 
@@ -85,7 +86,9 @@ class Gemma4(Decoder):
         """[tokens, layers, input_width]."""
         w, cfg, width = self.w, self.cfg, self.input_width
         projected = nn.heads(x, w.per_layer_model_proj, cfg.layers, width) * cfg.width**-0.5
-        table = w.per_layer_token_embd.weight(self.vocabulary, cfg.layers * width)
+        table = w.per_layer_token_embd.like(w.token_embd).weight(
+            self.vocabulary, cfg.layers * width
+        )
         looked_up = ir.gather(table, tokens).reshape(*projected.shape) * math.sqrt(width)
         return (nn.rms_norm(projected, w.per_layer_proj_norm, cfg.eps) + looked_up) / math.sqrt(2)
 

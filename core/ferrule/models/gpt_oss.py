@@ -5,7 +5,7 @@ from __future__ import annotations
 from ferrule import nn
 from ferrule.errors import ModelError
 from ferrule.ir import Tensor
-from ferrule.models.decoder import Config, Decoder, join, project
+from ferrule.models.decoder import Config, Decoder, join, project, projections
 from ferrule.nn import Rotation, Settings, Step, Weights
 
 
@@ -33,6 +33,9 @@ class GptOss(Decoder):
         cfg, rotate = self.cfg, self.rope.at(step)
         for layer in range(cfg.layers):
             w, window = self.w.blk[layer], self.window if self.slides(layer) else 0
+            stacks = w.ffn_gate_exps, w.ffn_up_exps, w.ffn_down_exps
+            for biased in (*projections(w, cfg), w.attn_output, w.ffn_gate_inp, *stacks):
+                biased.require("bias")
             normed = nn.rms_norm(x, w.attn_norm, cfg.eps)
             x = x + attention(normed, w, cfg, step, rotate, layer, window)
             x = x + self.experts(nn.rms_norm(x, w.post_attention_norm, cfg.eps), w, "clamped")

@@ -8,7 +8,9 @@ from ferrule.models.decoder import Config, Stack, feed, join, project
 from ferrule.nn import Network, Rotation, Settings, Step, Weights
 
 
-def attention(x: Tensor, w: Weights, cfg: Config, step: Step, rotate: Rotation, layer: int) -> Tensor:
+def attention(
+    x: Tensor, w: Weights, cfg: Config, step: Step, rotate: Rotation, layer: int
+) -> Tensor:
     q, k, v = project(x, w, cfg)
     q, k = nn.rms_norm(q, w.attn_q_norm, cfg.eps), nn.rms_norm(k, w.attn_k_norm, cfg.eps)
     return join(step.attend(layer, rotate(q), rotate(k), v, scale=cfg.head_dim**-0.5), w, cfg)

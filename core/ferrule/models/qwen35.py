@@ -15,6 +15,9 @@ from ferrule.ir import Tensor
 from ferrule.models.decoder import Config, Decoder, experts_of, join, project
 from ferrule.nn import Rotation, Settings, Step, Weights
 
+_UNIT_EPS = 1e-6
+"""That of the delta net's unit queries and keys, whatever the norms have."""
+
 
 @dataclass(frozen=True)
 class DeltaNet:
@@ -55,7 +58,7 @@ class DeltaNet:
         qkv = self._for_each_head(q), self._for_each_head(k), v.reshape(*gate.shape)
         alpha, beta = nn.linear(x, to_alpha, heads), nn.linear(x, to_beta, heads)
         decay = w.tensor("ssm_a", heads), w.tensor("ssm_dt.bias", heads)
-        mixed = step.delta_net(layer, *qkv, alpha, beta, *decay, eps=self.eps)
+        mixed = step.delta_net(layer, *qkv, alpha, beta, *decay, eps=_UNIT_EPS)
         gated = ir.glu(gate, nn.rms_norm(mixed, w.ssm_norm, self.eps))
         return nn.linear(gated.reshape(x.shape[0], inner), w.ssm_out, x.width)
 
@@ -67,7 +70,9 @@ class DeltaNet:
         return ir.gather(x, ir.constant(np.arange(self.heads) % self.key_heads), axis=1)
 
 
-def attention(x: Tensor, w: Weights, cfg: Config, step: Step, rotate: Rotation, layer: int) -> Tensor:
+def attention(
+    x: Tensor, w: Weights, cfg: Config, step: Step, rotate: Rotation, layer: int
+) -> Tensor:
     both, k, v = project(x, w, cfg, queries=2)
     q, gate = (ir.narrow(both, start=at, stop=at + cfg.head_dim) for at in (0, cfg.head_dim))
     q, k = nn.rms_norm(q, w.attn_q_norm, cfg.eps), nn.rms_norm(k, w.attn_k_norm, cfg.eps)

@@ -45,11 +45,12 @@ class Experts:
         if w.ffn_gate_up_exps:
             both = self._project(x, ids, w.ffn_gate_up_exps, None)
             half = both.width // 2
+            w.ffn_gate_up_exps.matrix(self.count, 2 * half, x.width)  # Its rows must be even.
             gates = ir.narrow(both, start=0, stop=half)
             ups = ir.narrow(both, start=half, stop=both.width)
         else:
             gates = self._project(x, ids, w.ffn_gate_exps, None)
-            ups = self._project(x, ids, w.ffn_up_exps, gates.width)
+            ups = self._project(x, ids, w.ffn_up_exps.like(w.ffn_gate_exps), gates.width)
         return self._sum(ir.glu(gates, ups, activation=activation), ids, weights, w, x.width)
 
     def _route(self, logits: Tensor, w: Weights) -> tuple[Tensor, ...]:

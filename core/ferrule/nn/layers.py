@@ -33,7 +33,7 @@ def layer_norm(x: Tensor, w: Weights, eps: float) -> Tensor:
 def gated(x: Tensor, gate: Weights, up: Weights, activation: str = "silu") -> Tensor:
     """The first half of a gated feed-forward layer. `ir.glu` lists the activations."""
     gates = linear(x, gate)
-    return ir.glu(gates, linear(x, up, gates.width), activation=activation)
+    return ir.glu(gates, linear(x, up.like(gate), gates.width), activation=activation)
 
 
 def feed_forward(x: Tensor, w: Weights, activation: str = "silu") -> Tensor:

@@ -89,6 +89,8 @@ class Weights:
     _used: dict[str | Weight, Tensor] = field(default_factory=dict)
     _rows: tuple[int, int, int] | None = None
     """In a part of a fused weight: its first row, its end, and the rows of the whole."""
+    _model: str = ""
+    """The tensor whose shape says what this one's must be, if no key does."""
 
     def __getattr__(self, name: str) -> Weights:
         return Weights(self._stored, f"{self._path}{name}.", self._used)
@@ -103,11 +105,16 @@ class Weights:
     def has(self, name: str) -> bool:
         return self._path + name in self._stored
 
+    def require(self, name: str) -> None:
+        """For a tensor that the shared layers can do without, and this architecture cannot."""
+        if not self.has(name):
+            raise ModelError(f"it has no tensor {self._path}{name}")
+
     def tensor(self, name: str, *shape: int | None) -> Tensor:
         """The shape is checked here, as ops would broadcast a length of 1. None is any length."""
         whole = self._tensor(self._path + name)
         if self._rows is None:
-            return _shaped(whole, shape)
+            return _shaped(whole, shape, self._model)
         start, stop, rows = self._rows
         assert isinstance(whole.origin, Weight)
         _shaped(whole, (rows, *shape[1:]))
@@ -135,7 +142,11 @@ class Weights:
         return matrix, self._tensor(scale)
 
     def bias(self, *shape: int) -> Tensor | None:
-        return self.tensor("bias", *shape) if self.has("bias") else None
+        return self.like(self).tensor("bias", *shape) if self.has("bias") else None
+
+    def like(self, other: Weights) -> Weights:
+        """Where a length is taken from `other`, so that an error in it names both."""
+        return replace(self, _model=f"{other._path}weight")
 
     def split(self, *rows: int) -> tuple[Weights, ...]:
         """Takes a fused weight and its bias for several, with these counts of rows."""
@@ -169,7 +180,7 @@ class Weights:
         return self._used[name]
 
 
-def _shaped(tensor: Tensor, shape: tuple[int | None, ...]) -> Tensor:
+def _shaped(tensor: Tensor, shape: tuple[int | None, ...], model: str = "") -> Tensor:
     assert isinstance(tensor.origin, Weight)
     found = tensor.type.bounds
     if len(found) != len(shape) or any(
@@ -178,5 +189,6 @@ def _shaped(tensor: Tensor, shape: tuple[int | None, ...]) -> Tensor:
         needed = ", ".join("any" if length is None else str(length) for length in shape)
         raise ModelError(
             f"its tensor {tensor.origin.name} has shape {list(found)}, and must have [{needed}]"
+            + (f" beside {model}" if model else "")
         )
     return tensor

@@ -36,7 +36,13 @@ class Rope:
 
     @classmethod
     def load(
-        cls, settings: Settings, w: Weights, head_dim: int, *, adjacent: bool, whole_pairs: bool = True
+        cls,
+        settings: Settings,
+        w: Weights,
+        head_dim: int,
+        *,
+        adjacent: bool,
+        whole_pairs: bool = True,
     ) -> Rope:
         """With `whole_pairs`, YaRN's ramp is widened to start and end at a pair."""
         width = settings.count("rope.dimension_count", head_dim)

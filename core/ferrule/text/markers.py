@@ -64,7 +64,7 @@ def well_known_ends(added: Mapping[int, Added]) -> set[int]:
 def is_marker(entry: Added) -> bool:
     """Some models, such as Command R, leave their turn markers unflagged; the bars tell."""
     barred = entry.text.startswith(("<|", "<｜")) and entry.text.endswith(("|>", "｜>"))
-    return entry.control or barred
+    return entry.control or barred or entry.text in REPLY_SYNTAX
 
 
 def longest_of(texts: Iterable[str]) -> re.Pattern[str]:

@@ -53,6 +53,9 @@ class Tokenizer:
         self.bos = fields.token("bos", self.size, vocabulary.bos)
         self.eos = fields.token("eos", self.size, vocabulary.eos)
         self.end_tokens = self._read_end_tokens(fields)
+        listed = fields.array("suppress_tokens", int) if fields.has("suppress_tokens") else []
+        self.suppressed = frozenset(token for token in listed if 0 <= token < self.size)
+        """The tokens that the model must never be made to say."""
         self._add_bos = fields.value("add_bos_token", vocabulary.add_bos) or vocabulary.force_bos
         self._add_eos = fields.value("add_eos_token", vocabulary.add_eos)
         self._closer = self.eos

@@ -17,10 +17,11 @@ from ferrule.errors import ModelError
 from ferrule.weights.checkpoint import Checkpoint
 from ferrule.weights.conversion import CONFIG, plan_conversion
 from ferrule.weights.gguf_file import open_gguf
+from ferrule.weights.pooling_config import MODULES, pooling_file
 from ferrule.weights.safetensors_file import weight_file_names
 from ferrule.weights.tokenizer_config import TOKENIZER_FILES
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 """Raise it whenever the same folder would convert to different bytes."""
 
 _VERSION_KEY = "ferrule.cache.version"
@@ -62,7 +63,8 @@ def open_quantized(folder: Path, name: str, *, progress: bool) -> Checkpoint:
 def _identity(folder: Path) -> str:
     """Changes when any file that conversion reads is changed, added or removed."""
     files = []
-    for name in (CONFIG, *TOKENIZER_FILES, *weight_file_names(folder)):
+    pooling = filter(None, [MODULES, pooling_file(folder)])
+    for name in (CONFIG, *TOKENIZER_FILES, *pooling, *weight_file_names(folder)):
         if (path := folder / name).exists():
             status = path.stat()
             files.append((name, path.resolve(), status.st_size, status.st_mtime_ns))

@@ -15,6 +15,7 @@ from huggingface_hub import constants
 from ferrule.errors import InputError, ModelError
 from ferrule.weights.conversion import CONFIG, read_config
 from ferrule.weights.gguf_file import shard_names
+from ferrule.weights.pooling_config import MODULES, pooling_file
 from ferrule.weights.safetensors_file import INDEX, SINGLE, weight_file_names
 from ferrule.weights.tokenizer_config import TOKENIZER, TOKENIZER_FILES
 
@@ -132,9 +133,11 @@ def _snapshot(repo: str) -> tuple[Path, set[str]]:
 def _download_folder(repo: str, files: set[str], progress: bool) -> Path:
     folder = _download_file(repo, CONFIG, progress=False).parent
     read_config(folder)  # Refuses a model that cannot run before gigabytes of it are fetched.
-    for name in TOKENIZER_FILES:
+    for name in (*TOKENIZER_FILES, MODULES):
         if name in files:
             _download_file(repo, name, progress=False)
+    if pooling := pooling_file(folder):
+        _download_file(repo, pooling, progress=False)
     if SINGLE not in files:
         _download_file(repo, INDEX, progress=False)
     for name in weight_file_names(folder):

@@ -9,10 +9,10 @@ from typing import Any
 import gguf
 import numpy as np
 
-from ferrule.ir.dtypes import F32, Q8_0, DType
-from ferrule.ir.weight import Weight
-from ferrule.weights.conversion import SourceTensor
+from ferrule.ir.dtypes import Q8_0, DType
 from ferrule.weights.gguf_writer import header, padding
+from ferrule.weights.pieces import SourceTensor
+from ferrule.weights.precision import stays_exact
 from ferrule.weights.progress import Bar, HiddenBar
 
 
@@ -24,9 +24,8 @@ def write_q8_0(
         "general.file_type": int(gguf.LlamaFileType.MOSTLY_Q8_0),
         "general.quantization_version": gguf.GGML_QUANT_VERSION,
     }
-    weights = [tensor.stored for tensor in tensors]
-    entries = [(weight.name, weight.shape, _target_type(weight).gguf_id) for weight in weights]
-    total = sum(_target_type(weight).nbytes(weight.shape) for weight in weights)
+    entries = [(tensor.name, tensor.shape, _target_type(tensor).gguf_id) for tensor in tensors]
+    total = sum(_target_type(tensor).nbytes(tensor.shape) for tensor in tensors)
     bar_class = Bar if progress else HiddenBar
     with (
         path.open("wb") as file,
@@ -35,13 +34,12 @@ def write_q8_0(
     ):
         file.write(header(metadata, entries))
         for tensor in tensors:
-            for slab in tensor.slabs(_target_type(tensor.stored)):
+            for slab in tensor.slabs(_target_type(tensor)):
                 file.write(slab.data)
                 bar.update(len(slab))
             file.write(padding(file.tell()))
 
 
-def _target_type(weight: Weight) -> DType:
-    if len(weight.shape) == 1:
-        return F32
-    return Q8_0 if weight.shape[-1] % Q8_0.block == 0 else weight.dtype
+def _target_type(tensor: SourceTensor) -> DType:
+    kept = tensor.dtype.quantized or stays_exact(tensor.name, tensor.shape)
+    return tensor.dtype if kept or tensor.shape[-1] % Q8_0.block else Q8_0

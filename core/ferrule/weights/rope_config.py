@@ -8,29 +8,53 @@ from typing import Any
 import numpy as np
 
 from ferrule.ir.dtypes import Array
+from ferrule.weights.rules import Constant, Rule
 from ferrule.weights.settings import Settings
 
+_STILL = 1e30
+"""A frequency divided by this turns nothing."""
 
-def convert_rope(config: Settings, head_dim: int) -> tuple[dict[str, Any], Array | None]:
-    """The keys under `<architecture>.rope.`, and what each frequency is divided by, if anything."""
-    rope = _gather(config)
-    if rope.get("partial_rotary_factor", 1) != 1:
+
+def convert_rope(
+    config: Settings, head_dim: int, *, partial: bool = False, truncates: bool = True
+) -> tuple[dict[str, Any], list[Rule]]:
+    """The `rope.` keys, and a rule for what each frequency is divided by, if anything.
+
+    The options are the architecture's: whether its rope may cover only the start of a head, and
+    whether its YaRN ramp starts and ends at whole pairs.
+    """
+    rope = rope_settings(config)
+    kind, share = rope.get("rope_type", "default"), rope.real("partial_rotary_factor", 1.0)
+    if share != 1 and not partial and kind != "proportional":
         raise rope.unsupported("partial_rotary_factor", "Rope must cover the whole head.")
-    base = rope.real("rope_theta", 10000.0)
-    keys = {"freq_base": base, "dimension_count": head_dim}
-    match rope.get("rope_type", "default"):
+    if share > 1:
+        raise rope.invalid("partial_rotary_factor", "at most 1")
+    base, width = (
+        rope.real("rope_theta", 10000.0),
+        int(head_dim * rope.get("partial_rotary_factor", 1)),
+    )
+    keys, divisors = {"freq_base": base, "dimension_count": width}, None
+    match kind:
         case "default":
-            return keys, None
+            pass
         case "linear":
-            return keys | _scaling(rope, rope.real("factor")), None
+            keys |= _scaling(rope, rope.real("factor"))
         case "yarn":
-            return keys | _yarn(rope, config.count("max_position_embeddings")), None
+            keys |= _yarn(rope, config.count("max_position_embeddings"), truncates)
         case "llama3":
-            return keys, _llama3_divisors(rope, base, head_dim)
-    raise rope.unsupported("rope_type", "The supported scalings are linear, yarn and llama3.")
+            divisors = _llama3_divisors(rope, base, width)
+        case "proportional":  # The frequencies are the whole head's, and only the first turn.
+            keys["dimension_count"] = head_dim
+            turns = np.arange(head_dim // 2) < width // 2
+            divisors = np.where(turns, rope.real("factor", 1.0), _STILL)
+        case _:
+            known = "The supported scalings are linear, yarn, llama3 and proportional."
+            raise rope.unsupported("rope_type", known)
+    rules: list[Rule] = [] if divisors is None else [Constant("rope_freqs.weight", divisors)]
+    return {f"rope.{key}": value for key, value in keys.items()}, rules
 
 
-def _gather(config: Settings) -> Settings:
+def rope_settings(config: Settings) -> Settings:
     """The old and the new form of the settings as one, with transformers' order of precedence."""
     section = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
     for key, value in section.values.items():
@@ -60,9 +84,9 @@ def _scaling(rope: Settings, factor: float) -> dict[str, Any]:
     }
 
 
-def _yarn(rope: Settings, context: int) -> dict[str, Any]:
-    if not rope.get("truncate", True):
-        raise rope.unsupported("truncate", "Yarn's ramp must start and end at whole dimensions.")
+def _yarn(rope: Settings, context: int, truncates: bool) -> dict[str, Any]:
+    if bool(rope.get("truncate", True)) != truncates:
+        raise rope.invalid("truncate", f"{str(truncates).lower()} in this architecture")
     factor = rope.real("factor", context / _original_context(rope))
     keys = _scaling(rope, factor)
     if rope.get("attention_factor") is not None:

@@ -7,15 +7,18 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from ferrule.errors import ModelError
-from ferrule.ir.dtypes import BF16, F16, F32
+from ferrule.ir.dtypes import BF16, F16, F32, DType
 from ferrule.ir.weight import Weight
 from ferrule.weights.mapping import FETCH_AGAIN, map_file
 from ferrule.weights.settings import read_settings
+from ferrule.weights.shelf import BYTES
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 
-_DTYPES = {"F32": F32, "F16": F16, "BF16": BF16}
+_FLOATS = {"F32": F32, "F16": F16, "BF16": BF16}
+# For MXFP4's blocks, and for the list of positions that BERT's checkpoints keep.
+_DTYPES = _FLOATS | {"U8": BYTES, "I64": DType("i64", -1, 1, 8, bits=64)}
 
 
 def weight_file_names(folder: Path) -> list[str]:
@@ -62,7 +65,7 @@ def _read_file(path: Path) -> list[Weight]:
         if stored not in _DTYPES:
             raise ModelError(
                 f"{path}: tensor {name} has type {stored}, which is not supported. "
-                f"Use a checkpoint in one of {', '.join(_DTYPES)}, or a GGUF."
+                f"Use a checkpoint in one of {', '.join(_FLOATS)}, or a GGUF."
             )
         weights.append(Weight(name, _DTYPES[stored], shape, data, offset))
         offset += weights[-1].nbytes

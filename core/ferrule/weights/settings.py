@@ -25,10 +25,10 @@ class Settings:
         value = self.values.get(key)
         return default if value is None else value
 
-    def count(self, key: str, default: int | None = None) -> int:
+    def count(self, key: str, default: int | None = None, least: int = 1) -> int:
         value = self.get(key, default)
-        if type(value) is not int or not 0 < value < 1 << 31:
-            raise self.invalid(key, "a positive integer")
+        if type(value) is not int or not least <= value < 1 << 31:
+            raise self.invalid(key, "a positive integer" if least else "a count")
         return value
 
     def real(self, key: str, default: float | None = None) -> float:
@@ -44,6 +44,9 @@ class Settings:
             raise self.invalid(key, "an object")
         return Settings(self.path, value)
 
+    def updated(self, changes: Mapping[str, Any]) -> Settings:
+        return Settings(self.path, {**self.values, **changes})
+
     def invalid(self, key: str, wanted: str) -> ModelError:
         found = "missing" if self.get(key) is None else f"{self.get(key)!r:.80}"
         return ModelError(f"{self.path}: {key} must be {wanted}, but is {found}.")
@@ -54,17 +57,20 @@ class Settings:
 
 def read_settings(path: Path) -> Settings:
     """A file that does not exist has no keys."""
+    if not isinstance(values := read_json(path, {}), dict):
+        raise ModelError(f"{path} does not hold a JSON object. Fetch it again.")
+    return Settings(path, values)
+
+
+def read_json(path: Path, absent: object) -> Any:
     try:
-        values = json.loads(path.read_bytes())
+        return json.loads(path.read_bytes())
     except FileNotFoundError:
-        values = {}
+        return absent
     except OSError as error:
         raise unreadable(path, error) from error
     except (ValueError, RecursionError) as error:
         raise ModelError(f"{path} is not valid JSON: {error}. Fetch it again.") from error
-    if not isinstance(values, dict):
-        raise ModelError(f"{path} does not hold a JSON object. Fetch it again.")
-    return Settings(path, values)
 
 
 def read_text(path: Path) -> str:

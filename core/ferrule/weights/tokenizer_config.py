@@ -38,6 +38,8 @@ def tokenizer_metadata(folder: Path, config: Settings) -> dict[str, Any]:
             metadata[f"tokenizer.ggml.{gguf_role}_token_id"] = ids[0]
             if role == "eos":
                 metadata["tokenizer.ggml.eos_token_ids"] = list(dict.fromkeys(ids))
+    if suppressed := _ids(numbering[0], "suppress_tokens"):
+        metadata["tokenizer.ggml.suppress_tokens"] = suppressed
     return metadata
 
 

@@ -1,0 +1,61 @@
+"""The plugin that gives Ferrule's own architectures."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from ferrule.models import (
+    bert_layout,
+    gemma3_layout,
+    gemma4_layout,
+    gpt_oss_layout,
+    hy_v3_layout,
+    llama_layout,
+    qwen2_layout,
+    qwen3_layout,
+    qwen35_layout,
+)
+from ferrule.models.bert import Bert
+from ferrule.models.gemma3 import Gemma3
+from ferrule.models.gemma4 import Gemma4
+from ferrule.models.gpt_oss import GptOss
+from ferrule.models.hy_v3 import hy_v3
+from ferrule.models.llama import llama
+from ferrule.models.qwen2 import qwen2
+from ferrule.models.qwen3 import qwen3
+from ferrule.models.qwen35 import Qwen35
+from ferrule.models.registry import Architecture
+from ferrule.plugin import hookimpl
+from ferrule.weights.layout import Layout
+
+
+@hookimpl
+def ferrule_architectures() -> Mapping[str, Architecture]:
+    return {
+        "bert": Bert,
+        "gemma3": Gemma3,
+        "gemma4": Gemma4,
+        "gpt-oss": GptOss,
+        "hy_v3": hy_v3,
+        "llama": llama,
+        "qwen2": qwen2,
+        "qwen3": qwen3,
+        "qwen35": Qwen35,
+        "qwen35moe": Qwen35,
+        "qwen3moe": qwen3,
+    }
+
+
+@hookimpl
+def ferrule_layouts() -> Mapping[str, Layout]:
+    return {
+        **bert_layout.LAYOUTS,
+        **gemma3_layout.LAYOUTS,
+        **gemma4_layout.LAYOUTS,
+        **gpt_oss_layout.LAYOUTS,
+        **hy_v3_layout.LAYOUTS,
+        **llama_layout.LAYOUTS,
+        **qwen2_layout.LAYOUTS,
+        **qwen3_layout.LAYOUTS,
+        **qwen35_layout.LAYOUTS,
+    }

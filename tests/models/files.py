@@ -1,0 +1,53 @@
+"""Edits a saved model: its config, its safetensors, or the GGUF that it makes."""
+
+import json
+
+import gguf
+import numpy as np
+from safetensors.numpy import load_file, save_file
+
+from ferrule.weights import open_checkpoint
+from tests.weights.builders import write_json
+
+
+def change_config(folder, without=(), **changes):
+    config = json.loads((folder / "config.json").read_text()) | changes
+    write_json(folder / "config.json", {key: config[key] for key in config.keys() - set(without)})
+
+
+def read_tensors(folder):
+    return load_file(folder / "model.safetensors")
+
+
+def write_tensors(folder, tensors):
+    whole = {name: np.ascontiguousarray(values) for name, values in tensors.items()}
+    save_file(whole, folder / "model.safetensors")
+
+
+def write_gguf(folder, change=lambda tensors: tensors):
+    """In float32 and with no vocabulary. `change` takes and gives the tensors by name."""
+    checkpoint, path = open_checkpoint(folder), folder / "model.gguf"
+    architecture = checkpoint.metadata["general.architecture"]
+    writer = gguf.GGUFWriter(path, architecture)
+    for key, value in checkpoint.metadata.items():
+        if key.startswith(f"{architecture}."):
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for name, values in change({n: w.values() for n, w in checkpoint.tensors.items()}).items():
+        writer.add_tensor(name, values)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def fusing(target, *parts):
+    """A `change` that joins the rows of these tensors, in each block that has them."""
+
+    def change(tensors):
+        for name in [name for name in tensors if f".{parts[0]}." in name]:
+            halves = [tensors.pop(name.replace(parts[0], part)) for part in parts]
+            tensors[name.replace(parts[0], target)] = np.concatenate(halves)
+        return tensors
+
+    return change
