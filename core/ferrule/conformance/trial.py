@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ferrule.conformance import tolerances
+from ferrule.conformance.bounds.floats import meaning
 from ferrule.conformance.case import Mismatch, expect
 from ferrule.conformance.rig import LARGE, Compiled, Rig
 from ferrule.conformance.target import Target
-from ferrule.ir import Array, Graph, Tensor
+from ferrule.ir import Array, Graph, Node, Tensor, hadamard
 from ferrule.ir.interpreter import run_nodes
 
 Step = tuple[Graph, Mapping[str, Array]]
@@ -79,7 +80,8 @@ class Trial:
             if x is graph.states[name]:
                 expect((stored[name] == pools[name]).all(), f"It changed {name}, a state it reads.")
             else:
-                compare(f"State {name}: {x}", _decoded(x, stored[name]), values[x], allow(x))
+                actual, values[x] = _unturned(x, _decoded(x, stored[name])), _unturned(x, values[x])
+                compare(f"State {name}: {x}", actual, values[x], allow(x))
 
         _restore(rig, pools, stored)
         again = rig.run(compiled, inputs, LARGE)
@@ -112,6 +114,16 @@ def _decoded(pool: Tensor, data: Array) -> Array:
     row = pool.type.bounds[1:]
     with np.errstate(invalid="ignore"):
         return pool.dtype.decode(data, (len(data) // pool.dtype.nbytes(row), *row))
+
+
+def _unturned(pool: Tensor, values: Array) -> Array:
+    """A whole graph's bound is for the model's own values. The rows of a product with a block
+    format may share an error, and a Hadamard turn adds it up in one place, so it is undone."""
+    assert isinstance(pool.origin, Node)
+    turn = pool.origin.inputs[1].origin
+    if isinstance(turn, Node) and turn.op is hadamard:
+        return meaning("hadamard", values, **turn.attrs)
+    return values
 
 
 def _restore(rig: Rig, pools: Mapping[str, Array], stored: Mapping[str, Array]) -> None:

@@ -46,9 +46,10 @@ def _(gate: Array, up: Array, *, activation: str = "silu") -> Array:
         return np.asarray(np.vectorize(math.erfc, otypes=[float])(-g / math.sqrt(2)) / 2 * up)
     if activation == "clamped":
         g, up = np.minimum(g, _CLAMP), np.clip(up, -_CLAMP, _CLAMP).astype(np.float64) + 1
-    slopes = {"gelu": _GELU_SLOPE * (1 + _GELU_CUBIC * g * g), "clamped": _CLAMPED_SLOPE}
+    slope = _CLAMPED_SLOPE if activation == "clamped" else 1
+    exponent = g * _GELU_SLOPE * (1 + _GELU_CUBIC * g * g) if activation == "gelu" else g * slope
     factor = 1 if activation == "sigmoid" else g
-    return np.asarray(factor / (1 + np.exp(-g * slopes.get(activation, 1))) * up)
+    return np.asarray(factor / (1 + np.exp(-exponent)) * up)
 
 
 @glu.decomposition

@@ -58,7 +58,7 @@ def in_order(
     runs, positions, sources, targets = batch
     pool = pool.copy()
     for run, (source, target) in enumerate(zip(sources, targets, strict=True)):
-        tokens = np.flatnonzero(runs == run)
+        tokens = np.flatnonzero(runs == run).tolist()
         state = (
             pool[source].astype(np.float64) if positions[tokens[0]] else np.zeros(pool.shape[1:])
         )
