@@ -24,9 +24,10 @@ def write_tensors(folder, tensors):
     save_file(whole, folder / "model.safetensors")
 
 
-def write_gguf(folder, change=lambda tensors: tensors):
+def write_gguf(source, change=lambda tensors: tensors):
     """In float32 and with no vocabulary. `change` takes and gives the tensors by name."""
-    checkpoint, path = open_checkpoint(folder), folder / "model.gguf"
+    checkpoint = open_checkpoint(source)
+    path = source / "model.gguf" if source.is_dir() else source.with_name("float32.gguf")
     architecture = checkpoint.metadata["general.architecture"]
     writer = gguf.GGUFWriter(path, architecture)
     for key, value in checkpoint.metadata.items():

@@ -1,6 +1,8 @@
 """Checks files that llama.cpp's converter wrote, so that no mistake of Ferrule's own cancels out.
 
 python -m tests.models.peer_files LLAMA_CPP_CHECKOUT [--keep FOLDER] [BACKEND...]
+
+A backend such as cpu,cpu is a group, which runs a model with and without its experts on the host.
 """
 
 import argparse
@@ -12,8 +14,10 @@ from pathlib import Path
 
 import numpy as np
 
+from ferrule.weights import open_checkpoint
 from tests.convert.folders import byte_level
 from tests.models.configs import ORACLES
+from tests.models.files import write_gguf
 from tests.models.oracles import saved_oracle, worst_error
 from tests.models.published import saved_mxfp4, saved_with_drafter, saved_wrapper
 from tests.weights.builders import write_json
@@ -70,20 +74,31 @@ def write_all(checkout, root):
     return folders
 
 
+def error_on(folder, backend):
+    file, expected = folder / "model.gguf", np.load(folder / "expected.npy")
+    if "mxfp4" in folder.name:  # Kernels round a quantized product's input.
+        file = write_gguf(file)
+    runs = [{}]
+    if "," in backend:
+        group, backend = {"devices": backend.split(",")}, "meta"
+        has_experts = any("_exps" in name for name in open_checkpoint(file).tensors)
+        runs = [group, *[group | {"n_cpu_moe": 2}] * has_experts]
+    return np.max([worst_error(file, expected, backend, deterministic=True, **x) for x in runs])
+
+
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("checkout")
-    parser.add_argument("backends", nargs="*", default=["cpu"])
+    parser.add_argument("backends", nargs="*", default=["cpu", "cpu,cpu", "cpu,cpu,cpu"])
     parser.add_argument("--keep", type=Path, help="leave the files in this folder")
     options = parser.parse_intermixed_args()
     errors = []
     with tempfile.TemporaryDirectory() as scratch:
         folders = write_all(options.checkout, (options.keep or Path(scratch)).resolve())
-        print(f"{'worst error / spread':20}", *(f"{name:>8}" for name in options.backends))
+        print(f"{'worst error / spread':20}", *(f"{name:>11}" for name in options.backends))
         for folder in folders:
-            file, expected = folder / "model.gguf", np.load(folder / "expected.npy")
-            row = [worst_error(file, expected, x, deterministic=True) for x in options.backends]
-            print(f"{folder.name:20}", *(f"{error:8.1e}" for error in row), flush=True)
+            row = [error_on(folder, backend) for backend in options.backends]
+            print(f"{folder.name:20}", *(f"{error:11.1e}" for error in row), flush=True)
             errors += row
     return 0 if all(error < 1e-3 for error in errors) else 1
 

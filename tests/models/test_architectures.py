@@ -67,6 +67,16 @@ def test_queries_keys_and_values_in_one_matrix(tmp_path, model_type):
     assert_logits(fused, expected, "cpu")
 
 
+def test_the_gate_of_a_shared_expert_as_a_matrix_of_one_row(tmp_path):
+    """As llama.cpp's converter writes it."""
+
+    def as_rows(tensors):
+        return {name: x[None] if "inp_shexp" in name else x for name, x in tensors.items()}
+
+    expected = saved_oracle(tmp_path, "qwen3_5_moe_text")
+    assert_logits(write_gguf(tmp_path, as_rows), expected, "cpu")
+
+
 @pytest.mark.parametrize("model_type", ORACLES)
 def test_bf16_loses_nothing_when_loaded_or_converted(ferrule, tmp_path, model_type):  # noqa: F811
     """A norm's weight plus 1 does not fit in bf16."""

@@ -25,6 +25,7 @@ from tests.text.vocabularies import (
     byte_metadata,
     from_json,
     ggml,
+    hub_metadata,
     hub_text,
     hub_tokenizer,
     oracle,
@@ -292,3 +293,9 @@ def test_slicing_a_long_text_keeps_its_ids(repo, text):
     text = (text + " The quick fox, 1234 times.\n\n  Don't") * 40
     with mock.patch("ferrule.text.tokenizer._SLICE", 300):
         assert hub_tokenizer(repo, "gguf").encode(text) == oracle(repo).encode(text).ids
+
+
+def test_wordpiece_ends_in_a_separator_whatever_the_flags_say():
+    """llama.cpp's converter writes a false `add_sep_token` for BERT."""
+    flags = ggml(add_eos_token=False, add_sep_token=False)
+    assert Tokenizer(hub_metadata(BERT) | flags).encode("Hi") == oracle(BERT).encode("Hi").ids

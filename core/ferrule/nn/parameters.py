@@ -112,7 +112,7 @@ class Weights:
 
     def tensor(self, name: str, *shape: int | None) -> Tensor:
         """The shape is checked here, as ops would broadcast a length of 1. None is any length."""
-        whole = self._tensor(self._path + name)
+        whole = self._tensor(self._path + name, vector=len(shape) == 1)
         if self._rows is None:
             return _shaped(whole, shape, self._model)
         start, stop, rows = self._rows
@@ -168,15 +168,17 @@ class Weights:
     def unused(self) -> list[str]:
         return [name for name in self._stored if name not in self._used]
 
-    def _tensor(self, name: str) -> Tensor:
+    def _tensor(self, name: str, *, vector: bool = False) -> Tensor:
         if name not in self._used:
             if name not in self._stored:
                 raise ModelError(f"it has no tensor {name}")
             stored = self._stored[name]
             if stored.dtype is ir.I32 or not stored.nbytes:
                 raise ModelError(f"its tensor {name} is empty or holds integers")
-            plain = len(stored.shape) > 1 or stored.dtype is ir.F32
-            self._used[name] = ir.constant(stored if plain else stored.values(), name)
+            # To ggml a vector and a matrix of one row are the same, so a file may have either.
+            vector = len(stored.shape) == 1 or (vector and stored.shape[:-1] == (1,))
+            plain = not vector or (stored.dtype is ir.F32 and len(stored.shape) == 1)
+            self._used[name] = ir.constant(stored if plain else stored.values().reshape(-1), name)
         return self._used[name]
 
 

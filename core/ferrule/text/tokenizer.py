@@ -60,7 +60,8 @@ class Tokenizer:
         self._add_eos = fields.value("add_eos_token", vocabulary.add_eos)
         self._closer = self.eos
         if vocabulary.spelling == "wordpiece":
-            self._add_eos = fields.value("add_sep_token", vocabulary.add_eos)
+            # Not as `add_sep_token` says: that is about what goes between a pair of texts.
+            self._add_eos = vocabulary.add_eos
             self._closer = vocabulary.eos
 
         self._markers = {

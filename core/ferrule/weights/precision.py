@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 _EXACT = re.compile(
-    r"(?:position_embd|token_types|blk\.\d+\.(?:ffn_gate_inp|ssm_conv1d))\.weight|.*\.bias"
+    r"(?:position_embd|token_types|blk\.\d+\.(?:ffn_gate_inp(?:_shexp)?|ssm_conv1d))\.weight|.*\.bias"
 )
 
 
