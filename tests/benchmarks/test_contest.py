@@ -63,8 +63,8 @@ def test_only_a_peer_far_behind_the_other_is_dropped():
 @pytest.mark.parametrize(("cache", "flash"), [("f16", 0), ("q8_0", 1)])
 def test_a_trial_keeps_the_flips_that_help_each_phase(monkeypatch, cache, flash):
     gains = {
-        "prefill": {"-fa": 3, "-rtr": -1, "-mqkv": -1},
-        "decode": {"-fa": -1, "-rtr": 2, "-mqkv": 1},
+        "prefill": {"-fa": 3, "-rtr": -1, "-mqkv": -1, "-muge": 1},
+        "decode": {"-fa": -1, "-rtr": 2, "-mqkv": 1, "-muge": -1},
     }
     running = set()
 
@@ -84,8 +84,8 @@ def test_a_trial_keeps_the_flips_that_help_each_phase(monkeypatch, cache, flash)
     with contextlib.ExitStack() as stack:
         peer = peers.Peer(peers.IK, Path())
         best = trial.best(peer, job, dict.fromkeys(TOKENS, usual), usual, 1, stack)
-        assert best["prefill"].settings == {"-fa": 1, "-rtr": 0, "-mqkv": 0}
-        assert best["decode"].settings == {"-fa": flash, "-rtr": 1, "-mqkv": 1}
+        assert best["prefill"].settings == {"-fa": 1, "-rtr": 0, "-mqkv": 0, "-muge": 1}
+        assert best["decode"].settings == {"-fa": flash, "-rtr": 1, "-mqkv": 1, "-muge": 0}
         assert running == set(best.values())
     assert not running
 

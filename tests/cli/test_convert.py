@@ -12,7 +12,7 @@ import pytest
 from ferrule import runtime
 from ferrule.convert import writing
 from ferrule.convert.mixes import MIXES
-from ferrule.weights import conversion, open_checkpoint, read_metadata
+from ferrule.weights import open_checkpoint, pieces, read_metadata
 from tests.convert import folders
 from tests.convert.folders import read_tensors, write_folder
 from tests.weights import builders
@@ -106,7 +106,7 @@ def test_threads_and_parts_do_not_change_the_file(convert, folder, out, monkeypa
     convert(folder, "q4_k_m", "--threads", 1)
     whole = out.read_bytes()
     out.write_bytes(b"to be replaced")
-    monkeypatch.setattr(conversion, "_SLAB_VALUES", 5000)
+    monkeypatch.setattr(pieces, "_SLAB_VALUES", 5000)
     assert convert(folder, "q4_k_m", "--threads", 3).status == 0
     assert out.read_bytes() == whole
 
@@ -115,7 +115,7 @@ def test_memory_is_bounded_by_the_parts(convert, tmp_path, out, monkeypatch):
     data = np.ones((64, 128, 512), np.float32).tobytes()
     experts = builders.tensor("blk.0.ffn_up_exps.weight", (512, 128, 64))
     (tmp_path / "big.gguf").write_bytes(builders.gguf_bytes([], [experts], data))
-    monkeypatch.setattr(conversion, "_SLAB_VALUES", 1 << 15)
+    monkeypatch.setattr(pieces, "_SLAB_VALUES", 1 << 15)
     tracemalloc.start()
     try:
         assert convert(tmp_path / "big.gguf", "f16", "--threads", 2).status == 0
