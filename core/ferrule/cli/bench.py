@@ -58,7 +58,7 @@ def bench(
         return Speed(tokens, statistics.median(rates), min(rates), max(rates))
 
     with load_model(source, load) as model:
-        model.generate([0], max_tokens=0)  # An encoder is refused here, and not for its context.
+        model.generate_batch([])  # An encoder is refused here, and not for its context.
         needed = max(prompt_tokens + 1, decode_tokens + 2)
         if needed > model.info.context:
             raise ContextError(
