@@ -1,5 +1,8 @@
 """The convolution and both forms of the delta net, against the ops' references."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -107,3 +110,16 @@ def test_a_slot_out_of_range_is_an_error(compile, name, source, target):
     inputs = batch_of([(0, 1, 0, 0), (3, 1, source, target)])
     with pytest.raises(InputError, match=r"state slot \S+ is outside 0 to 7"):
         compile(case.graph)(**inputs, **case.draw(np.random.default_rng(0), 2))
+
+
+@pytest.mark.parametrize("name", ["conv-32x8", "delta-20x147"])
+def test_they_fit_a_small_stack(compile, name):
+    case = OPS[name]()
+    run = compile(case.graph)
+    inputs = batch_of([(0, 9, 0, 0)]) | case.draw(np.random.default_rng(0), 9)
+    previous = threading.stack_size(128 << 10)  # The default in musl.
+    try:
+        with ThreadPoolExecutor(1) as thread:
+            assert_same_bits(thread.submit(run, **inputs).result()["y"], run(**inputs)["y"])
+    finally:
+        threading.stack_size(previous)

@@ -10,6 +10,7 @@ from ferrule.engine.options import LoadOptions
 from ferrule.engine.pages import Pages
 from ferrule.engine.step import PagedStep
 from ferrule.weights import open_checkpoint
+from tests.engine.test_fit import estimate, machine
 from tests.models.tiny import random_ids, write_llama
 
 SAME = {"threads": 1, "deterministic": True}
@@ -49,7 +50,7 @@ def test_a_window_bounds_its_cache_and_changes_no_bit(files, monkeypatch):
 def test_only_layers_that_see_everything_grow_with_the_context(files, name, growing, fixed):
     for context in (4096, 1 << 20):
         found = footprint(open_checkpoint(files / name), LoadOptions(context=context))
-        assert found.kv_at_context == growing * context + fixed
+        assert (found.kv_per_token, found.kv_at_context) == (growing, growing * context + fixed)
 
 
 @pytest.mark.parametrize("name", ["qwen35", "gemma4"])
@@ -93,3 +94,23 @@ def test_the_hadamard_turn_spares_a_quantized_cache_its_outliers(tmp_path, monke
 def test_a_cache_type_that_there_is_not_is_refused_by_name(tiny):
     with pytest.raises(InputError, match="one of f32, f16, q8_0, q4_0, not 'q5_1'"):
         runtime.load(tiny, "cpu", kv_type="q5_1")
+
+
+@pytest.mark.parametrize("name", ["qwen35", "gemma4"])
+def test_a_batch_makes_do_with_the_memory_that_was_fitted(files, monkeypatch, name):
+    prompts, long = [random_ids(3, seed) for seed in range(32)], random_ids(1100)
+    options = {"context": 1104, "prefill_chunk": 64, **SAME}
+
+    def answers(model):
+        batch = model.generate_batch(prompts, max_tokens=2, temperature=0)
+        alone = model.generate(long, max_tokens=2, temperature=0)
+        return [result.tokens for result in (*batch, alone)], model.embed(prompts).tolist()
+
+    gpu, _ = machine(monkeypatch, 100)
+    need = estimate(files / name, **options)["fake:0"]
+    with runtime.load(files / name, "fake", **options) as model:
+        expected, unbounded = answers(model), gpu.held_bytes()
+    gpu.capacity = need.total + need.moving
+    assert gpu.capacity < unbounded
+    with runtime.load(files / name, "fake", fit=False, **options) as model:
+        assert answers(model) == expected

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from ferrule import InputError, ModelError, runtime
+from ferrule import ContextError, InputError, ModelError, runtime
 from tests.models.tiny import random_ids, write_llama
 
 TEXTS = [random_ids(length, length) for length in (5, 70, 1, 20, *[3] * 40)]
@@ -43,5 +43,13 @@ def test_refusals(model, tmp_path):
         model.embed("one")
     with pytest.raises(InputError, match="empty"):
         model.embed([[1], []])
+    with pytest.raises(ContextError, match=r"texts\[1\] is longer than the context of 4 tokens"):
+        embedded(tmp_path, ["a", "a b c d e f"], context=4)
     with pytest.raises(ModelError, match="pooling_type is 4"):
         embedded(tmp_path, [[1]], 4)
+
+
+def test_a_decoder_that_was_trained_to_look_ahead_is_refused(tmp_path):
+    path = write_llama(tmp_path / "m.gguf", metadata={"llama.attention.causal": False})
+    with pytest.raises(ModelError, match=r"attention\.causal is False"):
+        runtime.load(path, "cpu")

@@ -73,3 +73,33 @@ def test_what_is_predicted_is_what_is_allocated(monkeypatch, tmp_path, name, opt
     with runtime.load(path, "fake", fit=False, **QUICK, **options) as model:
         use_to_the_full(model, 2)
         assert need.total == pytest.approx(gpu.held_bytes(), rel=0.03)
+
+
+def test_n_cpu_ffn_is_for_dense_layers(monkeypatch, path, tmp_path):
+    host = FakeBackend(name="host", kinds=({"host": True},))
+    install(monkeypatch, FakeBackend(), host)
+    with pytest.raises(InputError, match=r"no dense feed-forward\. Try n_cpu_moe"):
+        runtime.load(path, "fake", n_cpu_ffn=1)
+    synthetic.write(dense := tmp_path / "m.gguf", synthetic.SIZES["qwen35-tiny"], "Q4_K_M")
+    runtime.load(dense, "fake", n_cpu_ffn=1, context=64, **QUICK).close()
+    ops = [node.op.name for node in host.called("compile")[0][0].graph.nodes]
+    assert ops == ["norm_glu", "matmul_add"]
+
+
+@pytest.mark.parametrize("op", ["glu", "expert_matmul", "rms_norm", "rope", "cache_write", "route"])
+def test_an_op_that_is_switched_off_runs_in_no_fusion(monkeypatch, path, op):
+    holders = {
+        "glu": {"expert_glu"},
+        "expert_matmul": {"expert_glu"},
+        "rms_norm": {"norm_matmul"},
+        "rope": {"rope_write"},
+        "cache_write": {"rope_write"},
+    }.get(op, set())
+
+    def ops(**options):
+        install(monkeypatch, device := FakeBackend())
+        runtime.load(path, "fake", context=64, strict=True, **QUICK, **options).close()
+        return {node.op.name for node in device.called("compile")[0][0].graph.nodes}
+
+    assert ops() - ops(unfused=[op]) - {op} == holders
+    assert op not in ops(unfused=[op])

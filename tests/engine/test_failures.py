@@ -87,20 +87,27 @@ def test_a_device_that_fails_to_open_leaves_no_other_open(path, sides, name, pla
     [("fake", OutOfMemoryError), ("fake", KeyError), ("host", OutOfMemoryError)],
 )
 def test_a_model_outlives_a_failure_in_mid_generation(path, sides, name, planted, method):
+    def settled(model):
+        model.generate(PROMPTS[0], max_tokens=1)  # The plan that a smaller batch needs.
+        return np.array([side.held_bytes() for side in sides.values()])
+
     with load(path) as model:
         expected = answer(model)
-        held = [side.held_bytes() for side in sides.values()]
+        held = settled(model)
     for n in itertools.count():
         with load(path) as model:
             sides[name].fault = method, n, planted
             try:
-                answer(model)
-                break
+                assert answer(model) == expected
+                if sides[name].fault:
+                    break
+                assert planted is OutOfMemoryError  # It went on with less.
             except BackendError:
-                error = pytest.ExceptionInfo.from_current()
-            assert_typed(error, planted, name)
+                assert planted is not OutOfMemoryError
+                assert_typed(pytest.ExceptionInfo.from_current(), planted, name)
             assert answer(model) == expected
-            assert [side.held_bytes() for side in sides.values()] == held
+            trimmed = planted is OutOfMemoryError and (settled(model) <= held).all()
+            assert trimmed or (settled(model) == held).all()
         assert_empty(sides)
     assert sides[name].fault == (method, 0, planted)  # Every call has had its turn.
     assert n > 0

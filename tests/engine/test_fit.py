@@ -294,8 +294,7 @@ def test_a_deep_model_takes_few_measurements(monkeypatch, tmp_path, measurements
 
 def test_the_cache_stops_at_one_context_and_at_all_the_sequences(tiny):
     with runtime.load(tiny, "cpu", context=1100, sequences=3, **QUICK) as model:
-        pool = model._engine._runner._pages["pages"]
-        sizes, grow = [], pool._grow
-        pool._grow = lambda dim, pages: sizes.append(pages) or grow(dim, pages)
+        sizes, grow = [], model._engine.scheduler.grow
+        model._engine.scheduler.grow = lambda dim, pages: sizes.append(pages) or grow(dim, pages)
         use_to_the_full(model, 4)
     assert sizes == [35, 70, 105, 210]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 
 from ferrule.ir import (
     Graph,
@@ -18,7 +18,7 @@ from ferrule.ir import (
     rope,
 )
 from ferrule.ir.graph import Renamed
-from ferrule.ir.op import Op
+from ferrule.ir.op import Op, several
 from ferrule.ir.ops import fused
 
 Replacements = dict[Tensor, Tensor]
@@ -112,6 +112,18 @@ def fuse(graph: Graph, accepts: Callable[[Node], bool], disabled: Collection[str
         if name not in disabled:
             graph = _apply(graph, match, accepts)
     return graph
+
+
+def parts(node: Node) -> Sequence[Node]:
+    """What a fusion's node stands for."""
+    assert node.op.decompose
+    found: list[Node] = []
+    pending = list(several(node.op.decompose(*node.inputs, **node.attrs)))
+    while pending:
+        if (tensor := pending.pop()) not in node.inputs and isinstance(tensor.origin, Node):
+            found.append(tensor.origin)
+            pending += tensor.origin.inputs
+    return found
 
 
 def _apply(

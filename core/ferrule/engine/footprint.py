@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ferrule import ir
-from ferrule.engine.cache import PAGE_SIZE, STATES, cache_layout, entry_bytes
+from ferrule.engine.cache import PAGE_SIZE, PAGES, cache_layout, entry_bytes
 from ferrule.engine.graphs import load_network, step_graph
 from ferrule.engine.options import LoadOptions
 from ferrule.ir import Graph, Weight
@@ -21,6 +21,7 @@ class Footprint:
     """What a decode step reads: all but the tables in which it only looks a row up, and the experts
     that it does not choose."""
     kv_per_token: int
+    """Of the layers that keep every token."""
     context: int
     kv_at_context: int
     """With recurrent states, and with no more of a sliding layer's keys than a step needs."""
@@ -34,7 +35,7 @@ def footprint(checkpoint: Checkpoint, options: LoadOptions) -> Footprint:
     return Footprint(
         weights=sum(weight.nbytes for weight in checkpoint.tensors.values()),
         weights_per_token=sum(_bytes_read(graph).values()),
-        kv_per_token=(entries.total() - entries[STATES.name]) // PAGE_SIZE,
+        kv_per_token=entries[PAGES.name] // PAGE_SIZE,
         context=layout.context,
         kv_at_context=sum(nbytes * layout.per_sequence(dim) for dim, nbytes in entries.items()),
     )

@@ -80,7 +80,14 @@ def trace_network(checkpoint: Checkpoint) -> tuple[Encoder, Graph]:
     try:
         name = checkpoint.metadata.get("general.architecture")
         weights = Weights(without_calibration(checkpoint.tensors))
-        network = find_architecture(name)(Settings(checkpoint.metadata, str(name)), weights)
+        network = find_architecture(name)(
+            settings := Settings(checkpoint.metadata, str(name)), weights
+        )
+        causal = isinstance(network, Network)
+        if settings.flag("attention.causal", causal) != causal:
+            raise ModelError(
+                f"its attention.causal is {not causal}, and Ferrule runs {name} only with {causal}"
+            )
         step = step_graph(network, CacheLayout(ir.F32, 1), 1, 1)
         if unused := weights.unused():
             raise ModelError(

@@ -6,17 +6,18 @@ import contextlib
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Sequence
 
 import numpy as np
 
 from ferrule.engine.cache import cache_layout
 from ferrule.engine.graphs import MAX_ACTIVE
 from ferrule.engine.options import LoadOptions
+from ferrule.engine.pooling import Pooling
 from ferrule.engine.request import Request
 from ferrule.engine.results import Piece, Result
 from ferrule.engine.runner import MAX_OUTPUTS, Chunk, Runner, Tokens
-from ferrule.errors import ContextError, InputError
+from ferrule.errors import ContextError, InputError, OutOfMemoryError
 from ferrule.ir import Array
 from ferrule.nn import Encoder, Network
 from ferrule.scheduler import Guard, Scheduler
@@ -79,28 +80,35 @@ class Engine:
             self._runner.release(sequence)
         return logits
 
-    def pooled(self, texts: Sequence[list[int]], pool: Callable[[Array], Array]) -> list[Array]:
-        """`pool` of each text's features. Short texts share a step."""
+    def pooled(self, texts: Sequence[list[int]], pool: Pooling) -> list[Array]:
+        """`pool` of each text's features. Short texts share a step, as many as memory allows."""
         vectors: list[Array] = []
+        most = MAX_ACTIVE
         while len(vectors) < len(texts):
-            batch = texts[len(vectors) : len(vectors) + MAX_ACTIVE]
+            batch = texts[len(vectors) : len(vectors) + most]
             lengths = np.cumsum([len(ids) for ids in batch])
             count = max(1, int(np.searchsorted(lengths, self._chunk, "right")))
-            rows = self._features([Tokens(ids) for ids in batch[:count]])
-            vectors += map(pool, np.split(rows, lengths[: count - 1]))
+            try:
+                vectors += self._pooled([Tokens(ids) for ids in batch[:count]], pool)
+            except OutOfMemoryError:
+                if not (most := count // 2):
+                    raise
         return vectors
 
-    def _features(self, sequences: Sequence[Tokens]) -> Array:
+    def _pooled(self, sequences: Sequence[Tokens], pool: Pooling) -> list[Array]:
         """Of texts that fit in one step together, or of a longer one."""
-        rows, first = [], sequences[0]
+        first = sequences[0]
+        vectors: list[Array] = []
         try:
             while first.cached < len(first.ids):
                 chunks = [Chunk(s, min(len(s.ids) - s.cached, self._chunk), 0) for s in sequences]
-                rows.append(self.guard.call(self._runner.features, chunks))
+                rows = np.vstack([*vectors, self.guard.call(self._runner.features, chunks)])
+                starts = np.cumsum([chunk.count for chunk in chunks[:-1]], dtype=int)
+                vectors = [pool(own) for own in np.split(rows, starts)]
         finally:
             for sequence in sequences:
                 self._runner.release(sequence)
-        return np.concatenate(rows)
+        return vectors
 
     def complete(self, requests: Sequence[Request]) -> list[Result]:
         with contextlib.closing(self._steps(requests)) as steps:
@@ -118,14 +126,23 @@ class Engine:
         yield Piece("".join(request.pieces[shown:]), request.result())
 
     def _steps(self, requests: Sequence[Request]) -> Generator[None, None, None]:
-        """Runs the requests together, pausing after each step."""
+        """Runs the requests together, pausing after each step. If memory runs out, half as many
+        go on, and read their tokens again, since a failed step may have changed their states."""
         waiting = deque(request for request in requests if not request.finish_reason)
         active: list[Request] = []
+        most = MAX_ACTIVE
         try:
             while waiting or active:
-                while waiting and len(active) < MAX_ACTIVE:
+                while waiting and len(active) < most:
                     active.append(waiting.popleft())
-                self._step(active)
+                try:
+                    self._step(active)
+                except OutOfMemoryError:
+                    if not (most := len(active) // 2):
+                        raise
+                    while active:
+                        self._runner.release(active[-1].sequence)
+                        waiting.appendleft(active.pop())
                 for request in active:
                     if request.finish_reason:
                         self._runner.release(request.sequence)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Self, overload
@@ -12,10 +12,10 @@ import numpy as np
 
 from ferrule.engine.loop import Engine
 from ferrule.engine.options import GenerationOptions, parse
-from ferrule.engine.pooling import pooling
+from ferrule.engine.pooling import pooling, unit
 from ferrule.engine.request import Request
 from ferrule.engine.results import Piece, Result
-from ferrule.errors import InputError, ModelError
+from ferrule.errors import ContextError, InputError, ModelError
 from ferrule.ir import Array
 from ferrule.scheduler import Placement
 from ferrule.text import ChatTemplate, Tokenizer
@@ -132,7 +132,16 @@ class Model:
             raise InputError("embed takes a list of texts; for one, use embed([text])[0].")
         engine, metadata = self._engine, self.info.metadata
         engine.check()
-        vectors = engine.pooled(self._encoded(texts), pooling(metadata, engine.causal))
+        encoded: list[list[int]] = []
+        for index, text in enumerate(texts):
+            try:
+                encoded += self._encoded([text])
+            except ContextError:
+                raise ContextError(
+                    f"texts[{index}] is longer than the context of {engine.context:,} tokens. "
+                    "Split it into shorter ones."
+                ) from None
+        vectors = [*map(unit, engine.pooled(encoded, pooling(metadata, engine.causal)))]
         width = metadata.get(f"{self.info.architecture}.embedding_length", 0)
         return np.stack(vectors) if vectors else np.empty((0, width), np.float32)
 
@@ -168,6 +177,9 @@ class Model:
         self._require_decoder()
         engine.check_ids(options.logit_bias or (), "logit_bias")
         tokenizer = self._text() if options.stop else self._tokenizer
+        if tokenizer and tokenizer.suppressed:
+            banned = {token: -np.inf for token in tokenizer.suppressed if token < engine.vocabulary}
+            options = replace(options, logit_bias={**banned, **(options.logit_bias or {})})
         return [Request(ids, options, tokenizer, engine.context) for ids in self._encoded(prompts)]
 
     def _encoded(self, prompts: Sequence[Prompt]) -> list[list[int]]:

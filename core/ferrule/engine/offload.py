@@ -20,9 +20,6 @@ _HUGE_TABLE = "per_layer_token_embd.weight"
 
 _AHEAD_OF_LAYERS = "per_layer_", "position_embd.", "token_types.", "token_embd_norm."
 
-_FEED_FORWARD = r"ffn_(?:norm|gate|up|down)\."
-"""With its norm and biases a feed-forward fuses as usual, and one value crosses each way."""
-
 _EXPERTS = re.compile(r"blk\.[0-9]+\.ffn_\w+_exps\.")
 """Most of a model's bytes, of which a token reads few. Routers and shared experts are not these."""
 
@@ -61,7 +58,7 @@ class Offload:
         """The most layers that the devices may have."""
         self.pinned: dict[str, DeviceInfo] = {}
         """The weights that do not go with their layer."""
-        for label, pattern, device in self._rules(devices, options):
+        for label, pattern, device in self._rules(devices, names, options):
             if not (matches := list(filter(re.compile(pattern).search, names))):
                 raise InputError(
                     f"{label} matches none of this model's tensors. `ferrule inspect` lists them."
@@ -125,14 +122,23 @@ class Offload:
         return f"Load the model with {', '.join([*ways, smaller])}."
 
     def _rules(
-        self, devices: Devices, options: LoadOptions
+        self, devices: Devices, names: Collection[str], options: LoadOptions
     ) -> Iterator[tuple[str, str, DeviceInfo]]:
         """Each with its name for an error. The first that matches a weight has it."""
         for pattern, device in devices.overrides.items():
             yield f"The override {pattern!r:.80}", pattern, device
         if count := min(options.n_cpu_ffn, self.layers):
-            numbers = "|".join(map(str, range(count)))
-            yield "n_cpu_ffn", rf"^blk\.(?:{numbers})\.{_FEED_FORWARD}", self._host()
+            if not (dense := [n for n in range(count) if f"blk.{n}.ffn_down.weight" in names]):
+                raise InputError(
+                    "n_cpu_ffn is set, and those layers have no dense feed-forward. Try n_cpu_moe."
+                )
+            yield "n_cpu_ffn", "|".join(_feed_forward(n, names) for n in dense), self._host()
+
+
+def _feed_forward(layer: int, names: Collection[str]) -> str:
+    """With its norm and biases it fuses as usual, and one value crosses each way."""
+    norm = "ffn_norm" if f"blk.{layer}.ffn_norm.weight" in names else "post_attention_norm"
+    return rf"^blk\.{layer}\.(?:{norm}|ffn_gate|ffn_up|ffn_down)\."
 
 
 def current(info: DeviceInfo, split: Split) -> DeviceInfo:

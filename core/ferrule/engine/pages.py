@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from ferrule.engine.cache import PAGE_SIZE, STATES, CacheLayout, suffix, window_of
 from ferrule.ir import Array
+from ferrule.scheduler import Scheduler
 
 _FIRST_PAGES = 32
 _GONE = -1
@@ -17,17 +18,20 @@ _GONE = -1
 class Pages:
     """For the pools that have the length `dim`. A recurrent state counts as one endless page."""
 
-    def __init__(self, dim: str, layout: CacheLayout, grow: Callable[[str, int], None]) -> None:
+    def __init__(self, dim: str, layout: CacheLayout, scheduler: Scheduler) -> None:
         self._dim = dim
         self._window = window_of(dim)
         self._layout = layout
-        self._grow = grow
+        self._scheduler = scheduler
         self._free: list[int] = []
         self._count = 0
-        self._lengthen(min(_FIRST_PAGES, layout.per_sequence(dim)))
+        self._least = min(_FIRST_PAGES, layout.per_sequence(dim))
+        self._lengthen(self._least)
 
     def inputs(self, held: Sequence[list[int]], spans: Sequence[range]) -> dict[str, Array]:
         """Gives each sequence room for its span of positions, and says where that is."""
+        if len(self._free) == self._count:
+            self._free.sort(reverse=True)  # The first go first, which leaves the most to trim.
         if self._dim == STATES.name:
             states = [self._reserve(pages, 1)[0] for pages in held]
             return {"states": np.array(states, np.int32)}
@@ -43,6 +47,17 @@ class Pages:
 
     def release(self, pages: Sequence[int]) -> None:
         self._free.extend([page for page in reversed(pages) if page != _GONE])
+
+    def trim(self) -> bool:
+        """Gives back the memory after the last page in use. Says whether there was any."""
+        free = self._free[:]  # Another thread may add to it meanwhile.
+        count = max(self._least, 1 + max({*range(self._count)}.difference(free), default=0))
+        if count == self._count:
+            return False
+        self._free[: len(free)] = [page for page in free if page < count]
+        self._count = count
+        self._scheduler.shrink(self._dim, count)
+        return True
 
     def _forget(self, pages: list[int], count: int) -> None:
         """Frees those of the first `count` that it still has."""
@@ -63,6 +78,6 @@ class Pages:
         return pages
 
     def _lengthen(self, count: int) -> None:
-        self._grow(self._dim, count)
+        self._scheduler.grow(self._dim, count)
         added, self._count = range(self._count, count), count
         self._free.extend(reversed(added))

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import math
-from dataclasses import replace
-
 from ferrule.engine.options import GenerationOptions
 from ferrule.engine.results import FinishReason, Result, Stats
 from ferrule.engine.runner import Tokens
@@ -28,9 +25,6 @@ class Request:
             context, len(prompt) + (context if options.max_tokens is None else options.max_tokens)
         )
         self.finish_reason: FinishReason | None = "length" if len(prompt) >= self._limit else None
-        if tokenizer and tokenizer.suppressed:
-            banned = dict.fromkeys(tokenizer.suppressed, -math.inf)
-            options = replace(options, logit_bias={**banned, **(options.logit_bias or {})})
         self.sampler = Sampler(options)
         self._stream = TextStream(tokenizer, options.stop or ()) if tokenizer else None
         self._end_tokens = tokenizer.end_tokens if tokenizer and not options.ignore_eos else ()

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from ferrule.engine.cache import CacheLayout
 from ferrule.engine.graphs import MAX_ACTIVE, can_select, feature_graph, step_graph
 from ferrule.engine.pages import Pages
 from ferrule.engine.selection import selection_inputs
+from ferrule.errors import OutOfMemoryError
 from ferrule.ir import Array, Graph
 from ferrule.nn import Encoder, Network
 from ferrule.plugin import FEW_TOKENS
@@ -19,6 +21,7 @@ from ferrule.scheduler import Plan, Scheduler
 MAX_OUTPUTS = 128
 """The most rows of logits in a step. It bounds the arena, since a row is the whole vocabulary."""
 
+T = TypeVar("T")
 PlanKey = tuple[int, int, bool]
 """The most tokens, the most rows of logits, and whether it ends in a selection."""
 
@@ -66,7 +69,7 @@ class Runner:
     def run(self, chunks: Sequence[Chunk], select: bool) -> dict[str, Array]:
         """Gives a row of "logits" for each that the chunks want. With `select`, and a device that
         can, they are those of the candidates alone, and "ids" has their tokens."""
-        inputs, rows = self._inputs(chunks)
+        inputs, rows = self._with_room(self._inputs, chunks)
         inputs["rows"] = np.array(rows, np.int32)
         # Plans are keyed on the buckets of these two counts, and never on the cache's length.
         most_tokens, most_rows = _buckets(len(inputs["tokens"]), len(rows), self._chunk)
@@ -74,12 +77,13 @@ class Runner:
         if select := select and self._can_select(sampled):
             most_rows = sampled
             inputs.update(selection_inputs(len(rows), most_rows))
-        return self._advance(self._plan(most_tokens, most_rows, select), inputs, chunks)
+        plan = self._with_room(self._plan, most_tokens, most_rows, select)
+        return self._advance(plan, inputs, chunks)
 
     def features(self, chunks: Sequence[Chunk]) -> Array:
         """Gives a row for every token."""
-        inputs, _ = self._inputs(chunks)
-        plan = self._feature_plan(_bucket(len(inputs["tokens"]), self._chunk))
+        inputs, _ = self._with_room(self._inputs, chunks)
+        plan = self._with_room(self._feature_plan, _bucket(len(inputs["tokens"]), self._chunk))
         return self._advance(plan, inputs, chunks)["features"]
 
     def release(self, sequence: Tokens) -> None:
@@ -91,6 +95,15 @@ class Runner:
     def close(self) -> None:
         self._scheduler.close()
         self._network = None  # Its weights keep the file open and mapped.
+
+    def _with_room(self, prepare: Callable[..., T], *arguments: object) -> T:
+        """An earlier batch may have left pools longer than a fit counted on."""
+        try:
+            return prepare(*arguments)
+        except OutOfMemoryError:
+            if not sum(pages.trim() for pages in self._pages.values()):
+                raise
+        return prepare(*arguments)
 
     def _inputs(self, chunks: Sequence[Chunk]) -> tuple[dict[str, Array], list[int]]:
         """Also gives the rows that want logits."""
@@ -149,7 +162,7 @@ class Runner:
         planned."""
         for dim in self._layout.extents(graph):
             if dim not in self._pages:
-                self._pages[dim] = Pages(dim, self._layout, self._scheduler.grow)
+                self._pages[dim] = Pages(dim, self._layout, self._scheduler)
         return graph
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ferrule.compiler.fuse import FUSIONS, parts
 from ferrule.errors import BackendError, DeviceLostError, GraphError, OutOfMemoryError
 from ferrule.ir import Array, Graph, Node, Tensor, TensorType, Weight
 from ferrule.plugin import Buffer, Device, DeviceInfo, Metered, Resizable
@@ -35,7 +36,7 @@ class Residence:
         self._bindings: dict[tuple[str, ...], tuple[Buffer, ...]] = {}
 
     def declines(self, node: Node) -> str | None:
-        if node.op.name in self._unfused:
+        if self._unfused and self._switched_off(node):
             return "the option unfused switches it off"
         try:
             reason = self.device.declines(node)
@@ -124,6 +125,13 @@ class Residence:
                     self._resize(name, before[name])
             raise
 
+    def shrink(self, extents: Mapping[str, int]) -> None:
+        with contextlib.suppress(OutOfMemoryError):  # A pool that is too long still works.
+            for name in self._pools:
+                type, old = self._pools[name].type, self._pools[name].nbytes
+                if (nbytes := type.dtype.nbytes(type.resolve(extents))) < old:
+                    self._resize(name, nbytes)
+
     def bind(self, states: tuple[str, ...]) -> Sequence[Buffer]:
         """The buffers of a run: the same object until one of them is replaced."""
         if states not in self._bindings:
@@ -139,6 +147,12 @@ class Residence:
         self._arena = None
         with contextlib.suppress(DeviceLostError), self.blame.during("closing"):
             self.device.close()
+
+    def _switched_off(self, node: Node) -> bool:
+        """A fusion also is if any of its parts is."""
+        if node.op.name in self._unfused:
+            return True
+        return node.op.name in FUSIONS and any(map(self._switched_off, parts(node)))
 
     def _resize(self, name: str, nbytes: int) -> None:
         self._bindings.clear()

@@ -152,6 +152,13 @@ class Scheduler:
                 growth.enter_context(residence.growing(extents))
         self._pool_extents = extents
 
+    def shrink(self, dim: str, extent: int) -> None:
+        """Drops the ends of those states. They have the new length even if it fails."""
+        self._pool_extents = {**self._pool_extents, dim: extent}
+        with self._watched():
+            for residence in self._residences.values():
+                residence.shrink(self._pool_extents)
+
     def close(self) -> None:
         self._closed = True
         while self._plans:

@@ -26,6 +26,9 @@ INLINE float dot(const float* a, const float* b, int64_t width) {
   return reduce(sums, kPlus);
 }
 
+// A decay this strong leaves nothing that a sum would keep, and only makes slow subnormals.
+INLINE float faded(float decay) { return decay < 1e-20f ? 0 : decay; }
+
 // One head of some tokens. q and k are read as they lie, and their norms applied to the results.
 template <int Tokens>
 class Chunk {
@@ -44,9 +47,9 @@ class Chunk {
       strength_[t] = k_factor_[t] / (1 + std::exp(-call.in[9].floats()[at]));
       float step = call.in[8].floats()[at] + bias;
       float decay = std::exp(rate * (std::max(step, 0.f) + std::log1p(std::exp(-std::abs(step)))));
-      kept_[t] = t ? kept_[t - 1] * decay : decay;
+      kept_[t] = faded(t ? kept_[t - 1] * decay : decay);
       for (int s = 0; s <= t; ++s) {
-        since_[s] = s < t ? since_[s] * decay : 1;
+        since_[s] = s < t ? faded(since_[s] * decay) : 1;
         query_keys_[t][s] = since_[s] * dot(q_[t], k_[s], rows_);
         if (s < t) key_keys_[t][s] = since_[s] * dot(k_[t], k_[s], rows_);
       }
