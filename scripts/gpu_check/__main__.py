@@ -22,6 +22,16 @@ from scripts.gpu_check.report import Outcome, Part, Report
 _SECONDS = 460
 """It leaves time, within eight minutes, to end the last part and delete the last model."""
 _FILE_TYPES = ("Q4_K_M", "F16", "Q8_0")
+_MODELS = (
+    *(("8B", kind, 30) for kind in _FILE_TYPES),
+    *((size, "Q4_K_M", 8) for size in ("qwen35-0.8B", "qwen3moe-1B", "gemma4-1B")),
+    *(("1B", kind, 6) for kind in _FILE_TYPES),
+)
+"""Each one's size, its file type, and its parts' weight in the sharing of time."""
+_REHEARSED_MODELS = (
+    *(("tiny", kind, 8) for kind in _FILE_TYPES),
+    *((size, "Q4_K_M", 8) for size in ("qwen35-tiny", "qwen3moe-tiny", "gemma4-tiny")),
+)
 
 
 def main() -> None:
@@ -125,18 +135,17 @@ def _correctness(
 def _speed(benchmark: Benchmark, gpus: list[Gpu], only: re.Pattern[str]) -> list[Part]:
     """A model's part brings in the writing of the model, and every measure of bandwidth."""
     parts: list[Part] = []
-    for size, weight in {"tiny": 8}.items() if benchmark.rehearsal else {"8B": 30, "1B": 6}.items():
-        for kind in _FILE_TYPES:
-            runs = [
-                Part(name, weight, partial(benchmark.speed, gpu, size, kind))
-                for gpu in gpus
-                if only.search(name := f"{gpu.id} {size} {kind}")
-            ]
-            if runs:
-                parts += (
-                    Part(f"write {size} {kind}", weight, partial(benchmark.write, size, kind)),
-                    *runs,
-                )
+    for size, kind, weight in _REHEARSED_MODELS if benchmark.rehearsal else _MODELS:
+        runs = [
+            Part(name, weight, partial(benchmark.speed, gpu, size, kind))
+            for gpu in gpus
+            if only.search(name := f"{gpu.id} {size} {kind}")
+        ]
+        if runs:
+            parts += (
+                Part(f"write {size} {kind}", weight, partial(benchmark.write, size, kind)),
+                *runs,
+            )
     rates = [Part(f"{gpu.id} bandwidth", 10, partial(benchmark.bandwidth, gpu)) for gpu in gpus]
     return [rate for rate in rates if parts or only.search(rate.name)] + parts
 

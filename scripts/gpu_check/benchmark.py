@@ -15,6 +15,9 @@ TARGETS = {("8B", "F16"): 0.75, ("8B", "Q4_K_M"): 0.55}
 """Shares of bandwidth, set for CUDA on an H100. So a miss is reported, and fails nothing."""
 TOLERANCE = 0.126
 """The conformance suite's bound for a graph with block formats, here on the error's norm."""
+SENSITIVE = dict.fromkeys(("qwen35", "qwen3moe", "gemma4"), 0.5)
+"""The bounds of architectures whose random weights magnify rounding. The CPU differs from itself by
+up to half of this if its cache is f32, and unrelated logits differ by 1.4."""
 
 _COPY = "the CUDA driver's device-to-device copy, counting bytes read and written"
 _PRODUCT = "Ferrule's own f32 matrix-vector product"
@@ -69,7 +72,7 @@ class Benchmark:
             said.append(f"Prefill of {prompt}: {self._spread(found['prefill'])}.")
         if "error" not in found:
             faults.append("Its logits were not compared with the CPU's.")
-        elif found["error"] <= TOLERANCE:
+        elif found["error"] <= SENSITIVE.get(size.partition("-")[0], TOLERANCE):
             said.append(f"Logits are within {found['error']:.2g} of the CPU's.")
         else:
             faults.append(f"Wrong logits: they differ from the CPU's by {found['error']:.2g}.")

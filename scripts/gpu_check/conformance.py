@@ -18,6 +18,8 @@ SANITIZED = (
     r"op/(matmul|norm_matmul|norm_glu|matmul_add)/(f16|q8_0|q4_k|q6_k)-"
     r"|op/attention/((f16-f16|q8_0-q8_0|f16-q8_0|q8_0-f16|group7|window5)-|long/limit1-)"
     r"|op/(rope_write|top_k|reduce_sum|rms_norm)/|model/llama/q4_k-f16"
+    r"|op/expert_(matmul|glu|sum)/(f16|q8_0|q4_k|q6_k)-|op/(route|hadamard|causal_conv|delta_net)/"
+    r"|op/sink_attention/|op/attention/q4_0-q4_0-"
 )
 """Every hot kernel on the benchmark's types, and the portable ones that use shared memory."""
 REHEARSED = r"op/matmul/q4_k-(31x127|129x65)|op/attention/f16-f16-128x128|op/rms_norm/limit1$"

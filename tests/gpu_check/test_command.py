@@ -44,6 +44,14 @@ def test_some_parts_of_a_rehearsal(tmp_path):
     assert "| matvec (norm_glu) | q4_k 512x256, q4_k 512x256 | 2 | ? |" in page
 
 
+@pytest.mark.slow
+def test_a_rehearsal_times_the_kernels_for_experts(tmp_path):
+    done = check(tmp_path / "r.md", "--rehearse", "--only=cuda:0 qwen3moe")
+    page = (tmp_path / "r.md").read_text(encoding="utf-8")
+    assert done.returncode == 0, page
+    assert "| matvec (expert_glu) | q4_k 16x256x256, q4_k 16x256x256 | 2 | ? |" in page
+
+
 @pytest.mark.parametrize(
     ("name", "flags", "message"),
     [
@@ -60,6 +68,7 @@ def test_bad_arguments_are_refused_at_once(tmp_path, name, flags, message):
 
 @pytest.mark.slow
 def test_a_whole_rehearsal(tmp_path):
-    done = check(tmp_path / "r.md", "--rehearse", "--only=^(?!.*check)")  # No sanitizer takes it.
+    """But for the sanitizers, which do not take the emulation."""
+    done = check(tmp_path / "r.md", "--rehearse", "--seconds=900", "--only=^(?!.*check)")
     assert done.returncode == 0, (tmp_path / "r.md").read_text(encoding="utf-8")
-    assert list(outcomes(tmp_path / "r.md").values()) == ["passed"] * (4 + 5 * len(BACKENDS))
+    assert list(outcomes(tmp_path / "r.md").values()) == ["passed"] * (7 + 8 * len(BACKENDS))

@@ -93,9 +93,10 @@ def test_a_missing_sanitizer_is_not_a_pass(tmp_path, monkeypatch):
 
 def test_the_sanitized_cases_take_each_product_and_attention_at_each_limit():
     names = [case.name for case in select(match=conformance.SANITIZED)]
-    for op in ("matmul", "norm_matmul", "norm_glu", "matmul_add", "attention"):
+    for op in ("matmul", "norm_matmul", "norm_glu", "matmul_add", "attention", "expert_glu"):
         words = {word for x in names if x.startswith(f"op/{op}/") for word in x.split("-")}
         assert words >= {"limit1", "limit16", "limit300"}
+    assert {x.split("/")[1] for x in names} >= {"route", "causal_conv", "delta_net", "expert_sum"}
 
 
 def test_a_driver_that_crashes_hides_no_other():

@@ -1,5 +1,6 @@
 """Times a model, given a device, its path, the tokens to prefill and to decode, and the runs."""
 
+import math
 import statistics
 import sys
 from collections.abc import Callable
@@ -63,16 +64,23 @@ def slowest(trace: Trace, steps: int) -> list[dict[str, Any]]:
         # Of a node's several kernels, the longest is taken to be the one that reads its matrices.
         reads = span.node.op.name != "gather" and longest[span.node] == span.name
         origins = (tensor.origin for tensor in span.node.inputs if reads)
-        matrices = [w for w in origins if isinstance(w, ir.Weight) and len(w.shape) == 2]
+        matrices = [w for w in origins if isinstance(w, ir.Weight) and len(w.shape) > 1]
         name = f"{span.name} ({span.node.op.name})"
-        weights = ", ".join(f"{w.dtype} {w.shape[0]}x{w.shape[1]}" for w in matrices)
+        weights = ", ".join(f"{w.dtype} {'x'.join(map(str, w.shape))}" for w in matrices)
         start = {"name": name, "weights": weights, "calls": 0, "seconds": 0, "bytes": 0, "share": 0}
         group = groups.setdefault((name, weights), start)
         group["calls"] += 1 / steps
         group["seconds"] += span.seconds / steps
-        group["bytes"] += sum(w.nbytes for w in matrices) / steps
+        group["bytes"] += sum(_bytes_read(span.node, w) for w in matrices) / steps
         group["share"] += span.seconds / total
     return sorted(groups.values(), key=lambda group: -group["seconds"])[:_KERNELS_SHOWN]
+
+
+def _bytes_read(node: ir.Node, w: ir.Weight) -> int:
+    """Of a stack, as many experts as the plan's tokens can choose."""
+    if len(w.shape) == 2:
+        return w.nbytes
+    return w.nbytes // w.shape[0] * min(math.prod(node.inputs[1].type.bounds), w.shape[0])
 
 
 if __name__ == "__main__":
