@@ -12,8 +12,8 @@ from ferrule import ir, runtime
 from ferrule.conformance.draws import layer_stack, normal
 from ferrule.conformance.paged_batch import PagedBatch
 from ferrule.conformance.recurrences import Convolution, DeltaNet, Run
+from ferrule.conformance.tolerances import HALF, INT8
 from ferrule.ir.ops import fused
-from scripts.gpu_check.benchmark import TOLERANCE
 from scripts.gpu_check.jobs.speed import worst_error
 from tests.kernelkit.gpu_checks import logits
 from tests.models.tiny import random_ids
@@ -66,7 +66,7 @@ class HybridChecks:
         graph, inputs = experts_graph(ir.F16, limit), experts_inputs(3)
         inputs["x"] *= np.float32([[1e6], [1], [1e3]])
         with self.strictly(graph) as run:
-            assert worst_error(run(**inputs)["y"], ir.evaluate(graph, inputs)["y"]) < 8 * 2**-10
+            assert worst_error(run(**inputs)["y"], ir.evaluate(graph, inputs)["y"]) < 8 * HALF
 
     @pytest.mark.parametrize("name", ["runs", "sources", "targets"])
     @pytest.mark.parametrize("op", RECURRENCES)
@@ -94,12 +94,23 @@ class HybridChecks:
         np.testing.assert_allclose(actual, ir.evaluate(graph, inputs)["out"], atol=1e-2)
 
     @pytest.mark.slow
-    @pytest.mark.parametrize("kv_type", ["f16", "q4_0"])
-    @pytest.mark.parametrize("size", ["qwen35-tiny", "qwen3moe-tiny", "gemma4-tiny"])
-    def test_a_quantized_model_agrees_with_the_cpu(self, tmp_path, size, kv_type):
-        """Unlike a deterministic run, it takes the kernels for prompts."""
-        synthetic.write(path := tmp_path / "model.gguf", synthetic.SIZES[size], "Q4_K_M")
+    @pytest.mark.parametrize(
+        ("size", "file_type", "kv_type", "limit"),
+        [
+            ("qwen35-tiny", "F16", "f16", 16 * HALF),
+            ("gemma4-tiny", "F16", "f16", 16 * HALF),
+            ("qwen3moe-tiny", "F16", "f16", 16 * HALF),
+            ("qwen3moe-tiny", "Q4_K_M", "q4_0", 16 * INT8),
+        ],
+        ids=["qwen35", "gemma4", "qwen3moe", "qwen3moe-quantized"],
+    )
+    def test_the_kernels_for_prompts_agree_with_the_cpu(
+        self, tmp_path, size, file_type, kv_type, limit
+    ):
+        """The oracles' runs are deterministic, and take none of them. The limits are those of the
+        conformance suite for a whole graph."""
+        synthetic.write(path := tmp_path / "model.gguf", synthetic.SIZES[size], file_type)
         expected, _ = logits(path, "cpu", random_ids(41), kv_type=kv_type)
         actual, used = logits(path, self.backend, random_ids(41), kv_type=kv_type)
         assert used == {f"{self.backend}:0"}
-        assert worst_error(actual, expected) < TOLERANCE
+        assert worst_error(actual, expected) < limit

@@ -32,7 +32,7 @@ ATTENTION = (
     r"|contract/device/bad_cache_indices"
 )
 HYBRID = (
-    r"op/(route/(softmax-288x8|sigmoid-61x6)|hadamard/limit1$|cache_write/extremes/q4_0"
+    r"op/(route/sigmoid-288x8|hadamard/limit1$|cache_write/extremes/q4_0"
     r"|expert_matmul/(f32-5x2|mxfp4-5x2)|expert_sum/bf16-5x2|causal_conv/33x8"
     r"|delta_net/2x80x5|sink_attention/q4_0-width64)"
 )

@@ -55,7 +55,7 @@ KERNEL route(In logits, In bias, Out ids, Out weights, Out places, Shared board,
     for (uint rivals = 0u; rivals < experts; rivals += THREADS) {
       post(board, thread_id(), merit_of(router, rivals + thread_id()));
       sync();
-      for (uint i = 0u; i < THREADS; ++i) {
+      for (uint i = 0u; i < THREADS && rivals + i < experts; ++i) {
         place += is_ahead(peek(board, i), rivals + i, merit, expert) ? 1u : 0u;
       }
       sync();
