@@ -24,14 +24,15 @@ def write_tensors(folder, tensors):
     save_file(whole, folder / "model.safetensors")
 
 
-def write_gguf(source, change=lambda tensors: tensors):
-    """In float32 and with no vocabulary. `change` takes and gives the tensors by name."""
+def write_gguf(source, change=lambda tensors: tensors, without=None):
+    """In float32 and with no vocabulary. `change` takes and gives the tensors by name, and
+    `without` is a key to leave out."""
     checkpoint = open_checkpoint(source)
     path = source / "model.gguf" if source.is_dir() else source.with_name("float32.gguf")
     architecture = checkpoint.metadata["general.architecture"]
     writer = gguf.GGUFWriter(path, architecture)
     for key, value in checkpoint.metadata.items():
-        if key.startswith(f"{architecture}."):
+        if key.startswith(f"{architecture}.") and key != f"{architecture}.{without}":
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for name, values in change({n: w.values() for n, w in checkpoint.tensors.items()}).items():
         writer.add_tensor(name, values)

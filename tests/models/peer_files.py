@@ -35,7 +35,8 @@ def write_without_vocabulary(model):
         model.set_vocab = lambda: None
     write(model)
 conversion.base.ModelBase.write = write_without_vocabulary
-for folder in sys.argv[1:]:
+# --no-mtp holds for the rest of the process.
+for folder in sorted(sys.argv[1:], key=lambda folder: "mtp" not in Path(folder).name):
     out = Path(folder, "model.gguf")
     sys.argv[1:] = [folder, "--outtype", "f32", "--outfile", str(out)]
     if "qwen3_5" in Path(folder).name and "mtp" not in Path(folder).name:

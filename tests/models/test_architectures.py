@@ -24,6 +24,7 @@ ROPES = {
 VARIANTS = {
     "qwen2 tied": ("qwen2", {"tie_word_embeddings": True}),
     "qwen3 biases": ("qwen3", {"attention_bias": True}),
+    "qwen3 exact yarn": ("qwen3", {"rope_parameters": {**YARN, "truncate": False}}),
     "qwen3 unnormalized routing": ("qwen3_moe", {"norm_topk_prob": False}),
     "qwen3 with a dense layer": ("qwen3_moe", {"mlp_only_layers": [1]}),
     "qwen3 with every other layer dense": ("qwen3_moe", {"decoder_sparse_step": 2}),
@@ -31,6 +32,7 @@ VARIANTS = {
     "qwen3.5 a key head each": (QWEN35, {"linear_num_key_heads": 6, "tie_word_embeddings": True}),
     "qwen3.5 wider values": (QWEN35, {"linear_value_head_dim": 24, "linear_conv_kernel_dim": 3}),
     "hy3 two dense layers": ("hy_v3", {"mlp_layer_types": ["dense", "dense", "sparse"]}),
+    "gpt-oss truncated yarn": ("gpt_oss", {"rope_parameters": {**YARN, "rope_theta": 300.0}}),
     "gpt-oss full first": ("gpt_oss", {"layer_types": [FULL, SLIDING]}),
     "gemma3 tied": (GEMMA, {"tie_word_embeddings": True, "final_logit_softcapping": None}),
     "gemma3 scale": (GEMMA, {"query_pre_attn_scalar": 5}),
@@ -67,6 +69,11 @@ def test_queries_keys_and_values_in_one_matrix(tmp_path, model_type):
     assert_logits(fused, expected, "cpu")
 
 
+def test_gpt_oss_from_a_file_that_has_no_key_for_its_yarn_ramp(tmp_path):
+    expected = saved_oracle(tmp_path, "gpt_oss")
+    assert_logits(write_gguf(tmp_path, without="rope.scaling.yarn_truncate"), expected, "cpu")
+
+
 def test_the_gate_of_a_shared_expert_as_a_matrix_of_one_row(tmp_path):
     """As llama.cpp's converter writes it."""
 
@@ -100,7 +107,6 @@ def test_bf16_loses_nothing_when_loaded_or_converted(ferrule, tmp_path, model_ty
         ("mixtral", {"sliding_window": 4096}, "sliding_window 4096 is not supported"),
         ("mixtral", {"num_experts_per_tok": 7}, "num_experts_per_tok must be at most the 6"),
         ("gpt_oss", {"swiglu_limit": 5.0}, "swiglu_limit 5.0 is not supported"),
-        ("gpt_oss", {"rope_parameters": YARN}, "truncate must be false"),
         ("hy_v3", {"mlp_layer_types": ["dense"]}, "mlp_layer_types must be"),
         ("bert", {"position_embedding_type": "relative_key"}, "'relative_key' is not supported"),
         ("bert", {"hidden_act": "gelu_new"}, "hidden_act 'gelu_new' is not supported"),

@@ -97,7 +97,6 @@ def test_an_output_that_differs_is_kept_though_declared_tied(tmp_path):
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic'"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "'longrope'"),
         ({"rope_parameters": {"full_attention": {}}}, "full_attention"),
-        ({"rope_scaling": {"type": "yarn", "factor": 2, "truncate": False}}, "truncate"),
         ({"rope_scaling": {"type": "linear"}}, "factor must be a positive number"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_size": "wide"}, "hidden_size must be a positive integer"),

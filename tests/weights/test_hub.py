@@ -9,7 +9,7 @@ from huggingface_hub import constants
 
 from ferrule.errors import InputError, ModelError
 from ferrule.weights import open_checkpoint
-from tests.weights.builders import gguf_bytes, shard_bytes, write_folder
+from tests.weights.builders import gguf_bytes, shard_bytes, write_folder, write_json
 
 
 class FakeHub:
@@ -184,3 +184,14 @@ def test_progress_goes_to_standard_error(hub, capfd):
     open_checkpoint("acme/tiny", progress=True)
     out, err = capfd.readouterr()
     assert not out and "tiny-Q4_K_M.gguf: 100%" in err
+
+
+def test_pooling_is_fetched_for_an_embedding_model_that_transformers_downloaded(hub):
+    write_folder(hub.remote, architectures=["LlamaModel"])
+    open_checkpoint("acme/tiny")
+    write_json(hub.remote / "modules.json", [{"type": "models.Pooling", "path": "1_Pooling"}])
+    (hub.remote / "1_Pooling").mkdir()
+    write_json(hub.remote / "1_Pooling" / "config.json", {"pooling_mode": "cls"})
+    for _ in range(2):
+        assert open_checkpoint("acme/tiny").metadata["llama.pooling_type"] == 2
+    assert hub.requests == 2

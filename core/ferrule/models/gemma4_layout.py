@@ -76,7 +76,7 @@ def table(config: Settings, names: Collection[str]) -> Table:
     layers = _layer_sizes(config, slides)
     full, narrow = layers[-1], layers[slides.index(any(slides))].head_dim
     sharing = config.count("num_kv_shared_layers", 0, least=0)
-    each = config.count("hidden_size_per_layer_input", least=0)
+    each = config.count("hidden_size_per_layer_input", 0, least=0)
     shares = [at >= full.layers - sharing for at in range(full.layers)]
     doubles = bool(config.get("use_double_wide_mlp"))
     hidden = [config.count("intermediate_size") * (1 + (doubles and share)) for share in shares]

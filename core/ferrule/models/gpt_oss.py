@@ -26,7 +26,7 @@ class GptOss(Decoder):
         self.experts = cfg.experts
         self.window = settings.count("attention.sliding_window")
         self.slides = settings.pattern("attention.sliding_window_pattern", cfg.layers, period=2)
-        # No key says so, but its YaRN ramp starts and ends between pairs.
+        # Its YaRN ramp starts and ends between pairs, which older files have no key for.
         self.rope = nn.Rope.load(settings, w, cfg.head_dim, adjacent=False, whole_pairs=False)
 
     def hidden(self, x: Tensor, step: Step) -> Tensor:

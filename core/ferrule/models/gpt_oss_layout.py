@@ -46,11 +46,12 @@ def table(config: Settings, names: Collection[str]) -> Table:
         Linear("mlp.router", "ffn_gate_inp", count, width, biased=True),
         Under("mlp.experts.", "", stacks),
     ]
-    rope, divisors = convert_rope(config, sizes.head_dim, truncates=False)
+    rope, divisors = convert_rope(config, sizes.head_dim)
     slides = usual.marked_layers(config, (SLIDING, FULL), lambda layer: layer % 2 == 0)
     keys = {
         **usual.decoder_keys(config, sizes),
         **usual.expert_keys(config, hidden),
+        "rope.scaling.yarn_truncate": True,  # Silence means this in a config, and not in a GGUF.
         **rope,
         "attention.sliding_window": config.count("sliding_window"),
         "attention.sliding_window_pattern": slides,

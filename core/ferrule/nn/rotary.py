@@ -44,7 +44,7 @@ class Rope:
         adjacent: bool,
         whole_pairs: bool = True,
     ) -> Rope:
-        """With `whole_pairs`, YaRN's ramp is widened to start and end at a pair."""
+        """Where a file does not say, `whole_pairs` widens YaRN's ramp to start and end at one."""
         width = settings.count("rope.dimension_count", head_dim)
         base = settings.number("rope.freq_base", 10000.0)
         frequencies = _frequencies(base, width, head_dim)
@@ -112,6 +112,6 @@ def _yarn_share(settings: Settings, base: float, width: int, whole_pairs: bool) 
 
     first = max(pair_that_turns("rope.scaling.yarn_beta_fast", 32), 0)
     last = min(pair_that_turns("rope.scaling.yarn_beta_slow", 1), width - 1)
-    if whole_pairs:
+    if settings.flag("rope.scaling.yarn_truncate", whole_pairs):
         first, last = math.floor(first), math.ceil(last)
     return np.clip((np.arange(width // 2) - first) / max(last - first, 1e-3), 0, 1)

@@ -17,6 +17,7 @@ from ferrule.weights.conversion import CONFIG, read_config
 from ferrule.weights.gguf_file import shard_names
 from ferrule.weights.pooling_config import MODULES, pooling_file
 from ferrule.weights.safetensors_file import INDEX, SINGLE, weight_file_names
+from ferrule.weights.settings import read_settings
 from ferrule.weights.tokenizer_config import TOKENIZER, TOKENIZER_FILES
 
 DEFAULT_TAG = "Q4_K_M"
@@ -33,8 +34,16 @@ def find_downloaded(repo: str, tag: str | None, *, quantizing: bool) -> Path | N
         return snapshot / shards[0] if files.issuperset(shards) else None
     # Weights are downloaded last, so if they are whole then the optional files are here too.
     if tag is None and files.issuperset([CONFIG, TOKENIZER, *weight_file_names(snapshot)]):
-        return snapshot
+        return None if _may_lack_pooling(snapshot, files) else snapshot
     return None
+
+
+def _may_lack_pooling(snapshot: Path, files: set[str]) -> bool:
+    """transformers downloads an embedding model without the files that say how it is pooled."""
+    if MODULES in files:
+        return pooling_file(snapshot) not in (None, *files)
+    classes = read_settings(snapshot / CONFIG).get("architectures")
+    return isinstance(classes, list) and any(str(name).endswith("Model") for name in classes)
 
 
 def download(repo: str, tag: str | None, *, quantizing: bool, progress: bool) -> Path:

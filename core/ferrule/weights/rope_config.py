@@ -16,12 +16,11 @@ _STILL = 1e30
 
 
 def convert_rope(
-    config: Settings, head_dim: int, *, partial: bool = False, truncates: bool = True
+    config: Settings, head_dim: int, *, partial: bool = False
 ) -> tuple[dict[str, Any], list[Rule]]:
     """The `rope.` keys, and a rule for what each frequency is divided by, if anything.
 
-    The options are the architecture's: whether its rope may cover only the start of a head, and
-    whether its YaRN ramp starts and ends at whole pairs.
+    `partial` says that the architecture's rope may cover only the start of a head.
     """
     rope = rope_settings(config)
     kind, share = rope.get("rope_type", "default"), rope.real("partial_rotary_factor", 1.0)
@@ -40,7 +39,7 @@ def convert_rope(
         case "linear":
             keys |= _scaling(rope, rope.real("factor"))
         case "yarn":
-            keys |= _yarn(rope, config.count("max_position_embeddings"), truncates)
+            keys |= _yarn(rope, config.count("max_position_embeddings"))
         case "llama3":
             divisors = _llama3_divisors(rope, base, width)
         case "proportional":  # The frequencies are the whole head's, and only the first turn.
@@ -84,9 +83,7 @@ def _scaling(rope: Settings, factor: float) -> dict[str, Any]:
     }
 
 
-def _yarn(rope: Settings, context: int, truncates: bool) -> dict[str, Any]:
-    if bool(rope.get("truncate", True)) != truncates:
-        raise rope.invalid("truncate", f"{str(truncates).lower()} in this architecture")
+def _yarn(rope: Settings, context: int) -> dict[str, Any]:
     factor = rope.real("factor", context / _original_context(rope))
     keys = _scaling(rope, factor)
     if rope.get("attention_factor") is not None:
@@ -95,6 +92,8 @@ def _yarn(rope: Settings, context: int, truncates: bool) -> dict[str, Any]:
         slope = 0.1 * math.log(max(factor, 1.0))
         ratio = (1 + slope * rope.real("mscale")) / (1 + slope * rope.real("mscale_all_dim"))
         keys["scaling.yarn_attn_factor"] = float(np.float32(ratio))
+    if rope.get("truncate") is not None:
+        keys["scaling.yarn_truncate"] = bool(rope.get("truncate"))
     for beta in ("beta_fast", "beta_slow"):
         if rope.get(beta):
             keys[f"scaling.yarn_{beta}"] = rope.real(beta)
