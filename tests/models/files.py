@@ -24,23 +24,28 @@ def write_tensors(folder, tensors):
     save_file(whole, folder / "model.safetensors")
 
 
-def write_gguf(source, change=lambda tensors: tensors, without=None):
-    """In float32 and with no vocabulary. `change` takes and gives the tensors by name, and
-    `without` is a key to leave out."""
+def write_gguf(source, change=lambda tensors: tensors, without=None, added=()):
+    """In float32 and with no vocabulary. `change` takes and gives the tensors by name,
+    `without` is a key to leave out, and `added` has more of them."""
     checkpoint = open_checkpoint(source)
     path = source / "model.gguf" if source.is_dir() else source.with_name("float32.gguf")
     architecture = checkpoint.metadata["general.architecture"]
     writer = gguf.GGUFWriter(path, architecture)
-    for key, value in checkpoint.metadata.items():
+    more = {f"{architecture}.{key}": value for key, value in dict(added).items()}
+    for key, value in {**checkpoint.metadata, **more}.items():
         if key.startswith(f"{architecture}.") and key != f"{architecture}.{without}":
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
-    for name, values in change({n: w.values() for n, w in checkpoint.tensors.items()}).items():
+    finish(writer, change({name: weight.values() for name, weight in checkpoint.tensors.items()}))
+    return path
+
+
+def finish(writer, tensors):
+    for name, values in tensors.items():
         writer.add_tensor(name, values)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return path
 
 
 def fusing(target, *parts):

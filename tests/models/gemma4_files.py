@@ -2,8 +2,9 @@
 
 import gguf
 import numpy as np
-from safetensors.numpy import load_file
 from transformers import AutoConfig
+
+from tests.models.files import finish, read_tensors
 
 
 def write_gemma4(folder, tensors=(), **keys):
@@ -38,15 +39,9 @@ def write_gemma4(folder, tensors=(), **keys):
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.GEMMA4, len(layers))
     stored = {
         names.get_name(name.removesuffix(".weight")) + ".weight": values
-        for name, values in load_file(folder / "model.safetensors").items()
+        for name, values in read_tensors(folder).items()
     }
     turning = np.arange(wide // 2) < wide // 2 * full["partial_rotary_factor"]
     stored["rope_freqs.weight"] = np.where(turning, 1, 1e30).astype(np.float32)
-    for name, values in (stored | dict(tensors)).items():
-        if values is not None:
-            writer.add_tensor(name, values)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish(writer, {name: x for name, x in (stored | dict(tensors)).items() if x is not None})
     return path

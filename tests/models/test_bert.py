@@ -50,6 +50,10 @@ def test_pooling_named_by_one_key(tmp_path):
         (lambda x: write_pooling(x, "cls_token", "mean_tokens"), "pooling by .'cls', 'mean'"),
         (lambda x: write_pooling(x, "cls_token", then=["Dense"]), "module .*Dense"),
         (lambda x: (x / "1_Pooling/config.json").unlink(), "missing 1_Pooling/config.json"),
+        (
+            lambda x: write_json(x / "1_Pooling/config.json", {"pooling_mode_cls_token": "false"}),
+            "pooling_mode_cls_token must be true or false",
+        ),
         (lambda x: write_json(x / "modules.json", {}), "list of modules"),
         (
             lambda x: write_json(x / "modules.json", [{"type": "a.Pooling", "path": "../b"}]),

@@ -65,3 +65,13 @@ def test_in_a_gguf(case):
         if architecture == "bert" and re.match(r"(token_embd|position_embd|token_types)\.", name):
             del misshapen[0]  # Its tables may have any number of rows.
         assert all(name in str(message) for message in misshapen), (name, misshapen)
+
+
+def test_mixtral_with_a_tensor_for_each_expert_is_explained():
+    checkpoint = open_checkpoint(saved_case("mixtral")[0])
+    tensors = {name: x for name, x in checkpoint.tensors.items() if "_exps" not in name}
+    for name in checkpoint.tensors.keys() - tensors.keys():
+        for expert, values in enumerate(checkpoint.tensors[name].values()):
+            own = name.replace("_exps", f".{expert}")
+            tensors[own] = Weight(own, F32, values.shape, F32.encode(values))
+    assert "a tensor for each expert" in complaint(checkpoint, tensors)

@@ -1,6 +1,7 @@
 """Each way that an architecture's safetensors are laid out."""
 
 import mmap
+import shutil
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from ferrule.ir.dtypes import F32, MXFP4, Q8_0
 from ferrule.weights import open_checkpoint, pieces
 from tests.cli.conftest import ferrule  # noqa: F401
 from tests.convert.folders import VOCABULARY, byte_level
-from tests.models.configs import WITH_EXPERTS
+from tests.models.configs import ORACLES, WITH_EXPERTS
 from tests.models.files import change_config, read_tensors, write_gguf, write_tensors
 from tests.models.oracles import IDS, assert_logits, saved_case, saved_oracle
 from tests.models.published import WRAPPERS, saved_mxfp4, saved_with_drafter, saved_wrapper
@@ -129,3 +130,36 @@ def test_quantizing_spares_what_must_be_exact(ferrule, tmp_path, kind):  # noqa:
             np.testing.assert_array_equal(weight.data, weight.dtype.encode(plain[name].values()))
         with runtime.load(source, "cpu", strict=True, **options) as model:
             assert np.isfinite(model.logits(IDS)).all()
+
+
+@pytest.mark.parametrize(
+    ("kind", "key"),
+    [("qwen3_moe", "norm_topk_prob"), ("hy_v3", "route_norm"), ("llama", "tie_word_embeddings")],
+)
+def test_a_flag_in_quotes_is_not_taken_for_true(tmp_path, kind, key):
+    shutil.copytree(saved_case(kind)[0], tmp_path, dirs_exist_ok=True)
+    change_config(tmp_path, **{key: "false"})
+    with pytest.raises(ModelError, match=f"{key} must be true or false"):
+        open_checkpoint(tmp_path)
+
+
+def test_a_stated_magnitude_for_yarn(tmp_path):
+    rope = ORACLES["qwen3_yarn"]["rope_parameters"] | {"attention_factor": 0.8}
+    assert_logits(tmp_path, saved_oracle(tmp_path, "qwen3_yarn", rope_parameters=rope), "cpu")
+
+
+def test_a_multiplier_that_transformers_ignores_is_ignored_in_a_gguf(tmp_path):
+    """DeepSeek-R1-0528-Qwen3-8B has this `attn_factor`, which llama.cpp's converter renames."""
+    expected = saved_oracle(tmp_path, "qwen3_yarn")
+    path = write_gguf(tmp_path, added={"rope.scaling.yarn_attn_factor": 0.878})
+    assert_logits(path, expected, "cpu")
+
+
+@pytest.mark.parametrize(
+    ("kinds", "found"), [(["dense", "sparse", "Sparse"], "'Sparse' for layer 2"), ([], "lists 0")]
+)
+def test_the_fault_in_a_list_of_layers_is_named(tmp_path, kinds, found):
+    shutil.copytree(saved_case("hy_v3")[0], tmp_path, dirs_exist_ok=True)
+    change_config(tmp_path, mlp_layer_types=kinds)
+    with pytest.raises(ModelError, match=f"mlp_layer_types must be .* {found}"):
+        open_checkpoint(tmp_path)

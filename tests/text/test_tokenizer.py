@@ -202,6 +202,20 @@ def test_end_tokens():
     assert Tokenizer(byte_metadata(["<end_of_turn>"], user=["</s>"])).end_tokens == {256}
 
 
+@pytest.mark.parametrize("model", ["gemma4", "llama"])
+def test_gemmas_markers_count_though_a_file_types_them_as_normal(model):
+    tokens = ["<eos>", "<turn|>", "<start_of_turn>", "a"]
+    arrays = {"tokens": tokens, "token_type": [1, 3, 1, 1], "merges": [], "scores": [0.0] * 4}
+    tokenizer = Tokenizer(ggml(model=model, eos_token_id=1, add_space_prefix=False, **arrays))
+    assert tokenizer.end_tokens == {0, 1}
+    assert tokenizer.encode("<start_of_turn>a<eos>", add_special=False) == [2, 3, 0]
+
+
+def test_the_end_of_a_message_is_shown_only_where_the_reply_goes_on():
+    assert Tokenizer(byte_metadata(["<|end|>", "<|return|>"])).shown(256) == b"<|end|>"
+    assert Tokenizer(byte_metadata(["<|end|>"])).shown(256) == b""
+
+
 def test_named_tokens_are_markers_without_token_types():
     metadata = byte_metadata(["<end>"], eos_token_id=256)
     del metadata["tokenizer.ggml.token_type"]

@@ -195,3 +195,10 @@ def test_pooling_is_fetched_for_an_embedding_model_that_transformers_downloaded(
     for _ in range(2):
         assert open_checkpoint("acme/tiny").metadata["llama.pooling_type"] == 2
     assert hub.requests == 2
+
+
+@pytest.mark.parametrize("head", ["mtp", "eagle3", "dflash", "dspark"])
+def test_a_drafting_head_is_not_taken_for_the_model(hub, head):
+    hub.add("tiny-instruct-Q8_0.gguf", f"{head}-t-Q8_0.gguf")
+    for name in ("acme/tiny", "acme/tiny:Q8_0"):
+        assert open_checkpoint(name).path.name == "tiny-instruct-Q8_0.gguf"

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from ferrule import ModelError
 from ferrule.weights import open_checkpoint
 from tests.weights.builders import CONFIG, write_folder
 
@@ -28,7 +29,8 @@ def oracle(parameters):
         (
             "yarn",
             ORIGINAL | {"factor": 3, "attention_factor": 1.5, "beta_fast": 16, "beta_slow": 2},
-            {"factor": 3.0, "original_context_length": 64, "yarn_attn_factor": 1.5}
+            {"factor": 3.0, "original_context_length": 64}
+            | {"attn_factor": float(np.float32(1.5 / (1 + 0.1 * np.log(3))))}
             | {"yarn_beta_fast": 16.0, "yarn_beta_slow": 2.0},
         ),
     ],
@@ -59,5 +61,12 @@ def test_llama3_divisors_match_transformers(tmp_path):
 @pytest.mark.slow
 def test_yarn_mscale_matches_transformers(tmp_path):
     parameters = ORIGINAL | {"rope_type": "yarn", "factor": 4.0, "mscale": 2, "mscale_all_dim": 1}
-    magnitude = rope_keys(tmp_path, rope_parameters=parameters)["scaling.yarn_attn_factor"]
+    multiplier = rope_keys(tmp_path, rope_parameters=parameters)["scaling.attn_factor"]
+    magnitude = multiplier * (1 + 0.1 * np.log(4))
     assert magnitude == pytest.approx(oracle(parameters).attention_scaling)
+
+
+def test_a_scaling_added_by_hand_does_not_drop_the_base(tmp_path):
+    added = {"rope_type": "yarn", "factor": 4.0}
+    with pytest.raises(ModelError, match="Move the keys of rope_scaling into rope_parameters"):
+        rope_keys(tmp_path, rope_parameters={"rope_theta": 1e6}, rope_scaling=added)

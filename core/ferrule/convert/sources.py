@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -63,10 +62,6 @@ def _open_folder(source: str, folder: Path, name: str) -> Source:
         raise ModelError(f"{source} has no tokenizer.json, and a GGUF file needs a vocabulary.")
     metadata = with_arrays(source, conversion.metadata, _vocabulary_size(conversion.tensors))
     scaling = f"{metadata['general.architecture']}.rope.scaling"
-    # llama.cpp ignores the key that replaces YaRN's usual factor, but has one that multiplies it.
-    if (stated := metadata.pop(f"{scaling}.yarn_attn_factor", None)) is not None:
-        usual = 0.1 * math.log(max(metadata[f"{scaling}.factor"], 1)) + 1
-        metadata[f"{scaling}.attn_factor"] = stated / usual
     warnings = tuple(
         f"llama.cpp does not read YaRN's beta_{end} from a file. Run it with "
         f"--yarn-beta-{end} {beta:g}."

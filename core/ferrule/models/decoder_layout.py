@@ -40,7 +40,7 @@ class Sizes:
             raise config.invalid("num_key_value_heads", f"a divisor of the {heads} heads")
         if head_dim % 2:
             raise ModelError(f"{config.path}: rope needs an even head_dim, and it is {head_dim}.")
-        layers, biased = config.count("num_hidden_layers"), bool(config.get("attention_bias"))
+        layers, biased = config.count("num_hidden_layers"), config.flag("attention_bias")
         return cls(layers, width, heads, kv_heads, head_dim, biased)
 
 
@@ -86,8 +86,13 @@ def marked_layers(
         raise config.invalid("num_hidden_layers", f"at most {_MAX_LAYERS}")
     if (listed := config.get(key)) is None:
         return list(map(usual, range(layers)))
-    if not isinstance(listed, list) or len(listed) != layers or any(k not in kinds for k in listed):
-        raise config.invalid(key, f"{' or '.join(kinds)} for each of {layers} layers")
+    wanted = f"{' or '.join(kinds)} for each of {layers} layers"
+    if not isinstance(listed, list):
+        raise config.invalid(key, wanted)
+    odd = [f"has {k!r:.40} for layer {at}" for at, k in enumerate(listed) if k not in kinds]
+    if odd or len(listed) != layers:  # The whole list would be cut short before its fault.
+        found = odd[0] if odd else f"lists {len(listed)}"
+        raise ModelError(f"{config.path}: {key} must be {wanted}, but {found}.")
     return [kind == kinds[0] for kind in listed]
 
 
@@ -146,7 +151,7 @@ def decoder(
     """The embeddings, each layer's `block`, and the last norm, whose weight has this `shift`."""
     root, width = root_of(names), config.count("hidden_size")
     output = "language_model." * root.startswith("language_model.") + "lm_head.weight"
-    shape, tied = (config.count("vocab_size"), width), bool(config.get("tie_word_embeddings"))
+    shape, tied = (config.count("vocab_size"), width), config.flag("tie_word_embeddings")
     yield Embeddings(f"{root}embed_tokens.weight", output, shape, tied)
     for layer in range(config.count("num_hidden_layers")):
         yield Under(f"{root}layers.{layer}.", f"blk.{layer}.", block(layer))

@@ -22,7 +22,7 @@ def _layer_sizes(config: Settings, slides: list[bool]) -> list[Sizes]:
     """A config has either what each layer changes, or what all the full ones do."""
     if config.get("per_layer_config") is None:
         full = {"head_dim": config.count("global_head_dim", 512)}
-        if config.get("attention_k_eq_v") and config.get("num_global_key_value_heads"):
+        if config.flag("attention_k_eq_v") and config.get("num_global_key_value_heads"):
             full["num_key_value_heads"] = config.count("num_global_key_value_heads")
         return [Sizes.read(config if sliding else config.updated(full)) for sliding in slides]
     listed = config.section("per_layer_config")
@@ -78,7 +78,7 @@ def table(config: Settings, names: Collection[str]) -> Table:
     sharing = config.count("num_kv_shared_layers", 0, least=0)
     each = config.count("hidden_size_per_layer_input", 0, least=0)
     shares = [at >= full.layers - sharing for at in range(full.layers)]
-    doubles = bool(config.get("use_double_wide_mlp"))
+    doubles = config.flag("use_double_wide_mlp")
     hidden = [config.count("intermediate_size") * (1 + (doubles and share)) for share in shares]
 
     rope, divisors = convert_rope(with_full_rope(config), full.head_dim)
@@ -95,13 +95,13 @@ def table(config: Settings, names: Collection[str]) -> Table:
         "embedding_length_per_layer_input": each,
     }
     inputs, in_every_block = _own_inputs(config, full, each) if each else ([], [])
-    if config.get("enable_moe_block"):
+    if config.flag("enable_moe_block"):
         expert_hidden = config.count("moe_intermediate_size")
         keys |= usual.expert_keys(config, expert_hidden, used="top_k_experts")
         in_every_block += _experts(usual.expert_count(config), expert_hidden, full.width)
 
     def block(at: int) -> list[Rule]:
-        alike = bool(config.get("attention_k_eq_v")) and not slides[at]
+        alike = config.flag("attention_k_eq_v") and not slides[at]
         return [
             *sandwich_norms(full),
             *_attention(layers[at], shares=shares[at], keys_are_values=alike),

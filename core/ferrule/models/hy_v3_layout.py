@@ -70,7 +70,7 @@ def table(config: Settings, names: Collection[str]) -> Table:
         **rope,
         "expert_shared_feed_forward_length": shared,
         "expert_gating_func": _SIGMOID,
-        "expert_weights_norm": bool(config.get("route_norm", True)),
+        "expert_weights_norm": config.flag("route_norm", True),
         "expert_weights_scale": config.real("router_scaling_factor"),
     }
     body = usual.decoder(config, names, lambda at: dense if is_dense[at] else sparse)

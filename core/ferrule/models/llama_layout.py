@@ -30,7 +30,7 @@ def _table(config: Settings, names: Collection[str], feed: list[Rule]) -> Table:
 
 def dense(config: Settings, names: Collection[str]) -> Table:
     hidden, width = config.count("intermediate_size"), config.count("hidden_size")
-    feed = usual.feed_forward(hidden, width, biased=bool(config.get("mlp_bias")))
+    feed = usual.feed_forward(hidden, width, biased=config.flag("mlp_bias"))
     return _table(config, names, feed)
 
 

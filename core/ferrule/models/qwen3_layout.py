@@ -43,7 +43,7 @@ def with_experts(config: Settings, names: Collection[str]) -> Table:
         return _feed_forward(config) if is_dense else [Under("mlp.", "", sparse)]
 
     table = _table(config, names, feed)
-    routing = {"expert_weights_norm": bool(config.get("norm_topk_prob"))}
+    routing = {"expert_weights_norm": config.flag("norm_topk_prob")}
     return Table({**table.keys, **usual.expert_keys(config, hidden), **routing}, table.rules)
 
 

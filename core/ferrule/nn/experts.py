@@ -41,6 +41,11 @@ class Experts:
         self, x: Tensor, w: Weights, activation: str = "silu", logits: Tensor | None = None
     ) -> Tensor:
         """`w` is the block. By default the router's `logits` are `ffn_gate_inp` times `x`."""
+        if w.ffn_gate[0]:
+            raise ModelError(
+                "it has a tensor for each expert, as Mixtral's first GGUFs did, and not one stack "
+                "of them (ffn_gate_exps). Fetch a newer file, or convert the safetensors"
+            )
         ids, weights = self._route(logits or linear(x, w.ffn_gate_inp, self.count), w)
         if w.ffn_gate_up_exps:
             both = self._project(x, ids, w.ffn_gate_up_exps, None)

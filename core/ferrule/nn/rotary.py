@@ -59,8 +59,9 @@ class Rope:
         elif scaling == "yarn":
             stretched = _yarn_share(settings, base, width, whole_pairs)
             frequencies *= stretched / factor + (1 - stretched)
-            usual = 0.1 * math.log(max(factor, 1)) + 1
-            magnitude = settings.number("rope.scaling.yarn_attn_factor", usual)
+            # Not `yarn_attn_factor`, which llama.cpp ignores too: its converter writes there
+            # both a config's replacement for this and another kind of config's multiplier.
+            magnitude = 0.1 * math.log(max(factor, 1)) + 1
         magnitude *= settings.number("rope.scaling.attn_factor", 1)
         scaled = ir.constant(frequencies, "rope_frequencies")
         if w.rope_freqs:  # Llama 3's scaling, which the file has as a divisor for each frequency.

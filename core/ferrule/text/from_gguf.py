@@ -24,6 +24,10 @@ class Kind(IntEnum):
     BYTE = 6
 
 
+_GEMMA_MARKERS = frozenset({"<eos>", "<start_of_turn>", "<end_of_turn>", "<|turn>", "<turn|>"})
+"""Some files type these as normal, as Gemma 4's do `<eos>` when their EOS is `<turn|>`."""
+
+
 @dataclass(frozen=True)
 class _Table:
     tokens: list[str]
@@ -58,6 +62,11 @@ def _read_table(fields: Fields) -> _Table:
     kinds: list[int] = [Kind.NORMAL] * len(tokens)
     if fields.has("token_type"):
         kinds = fields.array("token_type", int, length=len(tokens))
+    if fields.value("model", "") in ("llama", "gemma4"):
+        kinds = [
+            Kind.CONTROL if text in _GEMMA_MARKERS and kind == Kind.NORMAL else kind
+            for text, kind in zip(tokens, kinds, strict=True)
+        ]
     # Phi-3's markers swallow the blanks after them, which only its name gives away.
     name = str(fields.metadata.get("general.name", "")).lower()
     phi3 = "phi-3" in name or "phi3" in name

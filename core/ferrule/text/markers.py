@@ -52,10 +52,14 @@ REPLY_SYNTAX = frozenset(
 )
 
 
+END_OF_MESSAGE = "<|end|>"
+"""In gpt-oss it closes one of a reply's several messages. Elsewhere it ends the reply."""
+
+
 def well_known_ends(added: Mapping[int, Added]) -> set[int]:
     ends = {entry.text: token for token, entry in added.items() if entry.text in _END_OF_TURN}
     if "<|return|>" in ends or "<|flush|>" in ends:
-        ends.pop("<|end|>", None)  # There it closes one of a reply's several messages.
+        ends.pop(END_OF_MESSAGE, None)
     if "<turn|>" in ends or "<end_of_turn>" in ends:
         ends.pop("</s>", None)  # To Gemma it is an HTML tag.
     return set(ends.values())

@@ -13,7 +13,13 @@ from ferrule.errors import ContextError, InputError
 from ferrule.text.fields import Fields, malformed
 from ferrule.text.from_gguf import from_gguf
 from ferrule.text.from_json import from_json
-from ferrule.text.markers import REPLY_SYNTAX, is_marker, longest_of, well_known_ends
+from ferrule.text.markers import (
+    END_OF_MESSAGE,
+    REPLY_SYNTAX,
+    is_marker,
+    longest_of,
+    well_known_ends,
+)
 from ferrule.text.vocabulary import Added
 
 # Unicode's White_Space, which is what `tokenizers` strips. Python's own list is longer.
@@ -78,6 +84,8 @@ class Tokenizer:
             for token, entry in self._markers.items()
             if entry.control and entry.text not in REPLY_SYNTAX
         }
+        if (end := self.markers.get(END_OF_MESSAGE)) is not None and end not in self.end_tokens:
+            self._shown.pop(end, None)
 
         pipeline = vocabulary.pipeline
         unflagged = [entry.text for entry in self._markers.values() if not entry.control]

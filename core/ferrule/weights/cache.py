@@ -21,7 +21,7 @@ from ferrule.weights.pooling_config import MODULES, pooling_file
 from ferrule.weights.safetensors_file import weight_file_names
 from ferrule.weights.tokenizer_config import TOKENIZER_FILES
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 """Raise it whenever the same folder would convert to different bytes."""
 
 _VERSION_KEY = "ferrule.cache.version"

@@ -25,6 +25,10 @@ DEFAULT_TAG = "Q4_K_M"
 _TAG = re.compile(
     r"(?:^|[-._/])((?:UD-)?(?:[IT]?Q\d|B?F16|FP?32|(?:MX|NV)FP4|FP16)\w*)(?=[-./]|$)", re.I
 )
+_COMPANION = re.compile(
+    r"mmproj|(?:^|\.)imatrix[^-]*\.gguf$|^(?:mtp|dflash|dspark|eagle3)-", re.IGNORECASE
+)
+"""What is published beside a model: a projector, an importance matrix, or a drafting head."""
 
 
 def find_downloaded(repo: str, tag: str | None, *, quantizing: bool) -> Path | None:
@@ -100,8 +104,7 @@ def _models(files: Collection[str]) -> dict[str, list[str]]:
     """Each GGUF model's shards, by its path without shard number or suffix."""
     models = {}
     for file in sorted(map(PurePosixPath, files)):
-        companion = re.search(r"mmproj|(?:^|\.)imatrix[^-]*\.gguf$", file.name, re.I)
-        if file.suffix.lower() == ".gguf" and not companion:
+        if file.suffix.lower() == ".gguf" and not _COMPANION.search(file.name):
             name = re.sub(r"-\d{5}-of-\d{5}$", "", str(file.with_suffix("")))
             if name not in models:
                 models[name] = [str(file.with_name(shard)) for shard in shard_names(file.name)]

@@ -42,7 +42,7 @@ def pooling_keys(folder: Path) -> dict[str, int]:
     if not (folder / name).exists():
         raise ModelError(f"{folder} is missing {name}, which its {MODULES} lists. Fetch it again.")
     config = read_settings(folder / name)
-    flags = [k.removeprefix(_FLAG) for k, on in config.values.items() if k.startswith(_FLAG) and on]
+    flags = [k.removeprefix(_FLAG) for k in config.values if k.startswith(_FLAG) and config.flag(k)]
     stated = config.get("pooling_mode", [_MODES_OF_FLAGS.get(flag, flag) for flag in flags])
     modes = stated if isinstance(stated, list) else [stated]
     if len(modes) != 1 or str(modes[0]) not in _TYPES:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ferrule.errors import ModelError
 from ferrule.ir.dtypes import Array
 from ferrule.weights.rules import Constant, Rule
 from ferrule.weights.settings import Settings
@@ -68,6 +69,13 @@ def rope_settings(config: Settings) -> Settings:
     values |= {key: value for key, value in section.values.items() if value is not None}
     if original := config.get("original_max_position_embeddings"):
         values["original_max_position_embeddings"] = original
+    newer = config.section("rope_parameters")
+    # transformers would drop the base, and the model would write nonsense.
+    if values["rope_theta"] is None and (base := newer.get("rope_theta")) is not None:
+        raise ModelError(
+            f"{config.path}: rope_scaling replaces rope_parameters, which alone has the "
+            f"rope_theta of {base!r:.40}. Move the keys of rope_scaling into rope_parameters."
+        )
     return Settings(config.path, values)
 
 
@@ -86,14 +94,15 @@ def _scaling(rope: Settings, factor: float) -> dict[str, Any]:
 def _yarn(rope: Settings, context: int) -> dict[str, Any]:
     factor = rope.real("factor", context / _original_context(rope))
     keys = _scaling(rope, factor)
+    slope = 0.1 * math.log(max(factor, 1.0))
+    # A config replaces the usual magnitude, 1 + slope, and GGUF's key multiplies it.
     if rope.get("attention_factor") is not None:
-        keys["scaling.yarn_attn_factor"] = rope.real("attention_factor")
+        keys["scaling.attn_factor"] = float(np.float32(rope.real("attention_factor") / (1 + slope)))
     elif rope.get("mscale") and rope.get("mscale_all_dim"):
-        slope = 0.1 * math.log(max(factor, 1.0))
         ratio = (1 + slope * rope.real("mscale")) / (1 + slope * rope.real("mscale_all_dim"))
-        keys["scaling.yarn_attn_factor"] = float(np.float32(ratio))
+        keys["scaling.attn_factor"] = float(np.float32(ratio / (1 + slope)))
     if rope.get("truncate") is not None:
-        keys["scaling.yarn_truncate"] = bool(rope.get("truncate"))
+        keys["scaling.yarn_truncate"] = rope.flag("truncate")
     for beta in ("beta_fast", "beta_slow"):
         if rope.get(beta):
             keys[f"scaling.yarn_{beta}"] = rope.real(beta)

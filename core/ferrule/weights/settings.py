@@ -38,6 +38,11 @@ class Settings:
             raise self.invalid(key, "a positive number")
         return float(np.float32(value))
 
+    def flag(self, key: str, default: bool = False) -> bool:
+        if (value := self.get(key, default)) not in (False, True):
+            raise self.invalid(key, "true or false, without quotes")
+        return bool(value)
+
     def section(self, key: str) -> Settings:
         value = self.get(key, {})
         if not isinstance(value, dict):
