@@ -2,6 +2,7 @@
 the conformance suite. Its tests subclass these, and set `backend`."""
 
 import contextlib
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -109,8 +110,12 @@ class HybridChecks:
     ):
         """The oracles' runs are deterministic, and take none of them. The limits are those of the
         conformance suite for a whole graph."""
-        synthetic.write(path := tmp_path / "model.gguf", synthetic.SIZES[size], file_type)
+        blueprint = synthetic.SIZES[size]
+        if size == "qwen3moe-tiny":  # With all chosen, rounding cannot change a token's experts.
+            blueprint = replace(blueprint, experts=5, used=5)
+        synthetic.write(path := tmp_path / "model.gguf", blueprint, file_type)
         expected, _ = logits(path, "cpu", random_ids(41), kv_type=kv_type)
         actual, used = logits(path, self.backend, random_ids(41), kv_type=kv_type)
-        assert used == {f"{self.backend}:0"}
+        table_holders = {"cpu:0"} if size == "gemma4-tiny" else set()  # Of per-layer embeddings.
+        assert used == {f"{self.backend}:0", *table_holders}
         assert worst_error(actual, expected) < limit
