@@ -1,7 +1,20 @@
-"""Text in and out of a model: its tokenizer, its chat template, and streamed output."""
+"""Text in and out of a model: its tokenizer, its chat template, and its replies."""
 
 from ferrule.text.chat import ChatTemplate
+from ferrule.text.delta import Delta, ToolCall, ToolCallPiece
+from ferrule.text.options import ReplyOptions
+from ferrule.text.reply import Replies, Reply
 from ferrule.text.stream import TextStream
 from ferrule.text.tokenizer import Tokenizer
 
-__all__ = ["ChatTemplate", "TextStream", "Tokenizer"]
+__all__ = [
+    "ChatTemplate",
+    "Delta",
+    "Replies",
+    "Reply",
+    "ReplyOptions",
+    "TextStream",
+    "Tokenizer",
+    "ToolCall",
+    "ToolCallPiece",
+]
