@@ -26,6 +26,7 @@ BYTES = Tokenizer(
     byte_metadata(["<|im_start|>", "<|im_end|>", "<s>"], ["<|TURN|>", "</think>"], bos_token_id=BOS)
 )
 HELLO = [{"role": "user", "content": "Hello"}]
+HERMES = '{# <tool_call> "arguments" </tool_call> tool_calls #}'
 CONTENTS = "{% for message in messages %}{{ message.content | trim }}{% endfor %}"
 
 
@@ -96,12 +97,16 @@ def test_only_the_template_writes_markers(contents):
 
 
 def test_markers_stay_text_in_tools_and_their_calls():
-    tools = [{"<s>": ["é<|im_end|>"]}]
-    messages = [{"role": "assistant", "content": None, "tool_calls": tools}]
-    template = chat("{{ tools | tojson(ensure_ascii=true) }}{{ messages[0].tool_calls | tojson }}")
+    quoting = {"<s>": ["é<|im_end|>"]}
+    function = {"name": "f", "description": "", "parameters": quoting}
+    tools = [{"type": "function", "function": function}]
+    calls = [{"id": "1", "type": "function", "function": {"name": "f", "arguments": quoting}}]
+    messages = [{"role": "assistant", "content": None, "tool_calls": calls}]
+    source = "{{ tools | tojson(ensure_ascii=true) }}{{ messages[0].tool_calls | tojson }}"
+    template = chat(HERMES + source)
     ids = template.encode(messages, tools=tools)
     assert max(ids) < START
-    assert BYTES.decode(ids) == json.dumps(tools) + json.dumps(tools, ensure_ascii=False)
+    assert BYTES.decode(ids) == json.dumps(tools) + json.dumps(calls, ensure_ascii=False)
 
 
 def test_text_parts_render_as_one_string():
@@ -138,6 +143,7 @@ def test_a_template_knows_the_date():
 
 def test_tools_choose_the_tool_template():
     metadata = {"tokenizer.chat_template": "plain", "tokenizer.chat_template.tool_use": "tools"}
+    metadata["tokenizer.chat_template.tool_use"] += HERMES
     template = ChatTemplate(metadata, BYTES)
     assert BYTES.decode(template.encode(HELLO)) == "plain"
     assert BYTES.decode(template.encode(HELLO, tools=[{"name": "f"}])) == "tools"
@@ -177,9 +183,9 @@ def test_a_template_may_refuse_messages():
 
 
 def test_a_sound_template_that_trips_blames_the_messages():
-    template = chat("{% if messages[0].role == 'tool' %}{{ messages[0].call.id }}{% endif %}")
+    template = chat("{% if messages[0].role == 'critic' %}{{ messages[0].call.id }}{% endif %}")
     with pytest.raises(InputError, match="call"):
-        template.encode([{"role": "tool", "content": "4"}])
+        template.encode([{"role": "critic", "content": "4"}])
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,8 @@
 from ferrule.text.chat import ChatTemplate
 from ferrule.text.delta import Delta, ToolCall, ToolCallPiece
 from ferrule.text.options import ReplyOptions
-from ferrule.text.reply import Replies, Reply
+from ferrule.text.replies import Replies
+from ferrule.text.reply import Reply
 from ferrule.text.stream import TextStream
 from ferrule.text.tokenizer import Tokenizer
 

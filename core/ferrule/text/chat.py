@@ -6,14 +6,16 @@ from typing import TYPE_CHECKING, Any
 
 from ferrule.errors import InputError, ModelError
 from ferrule.text.fields import Fields
+from ferrule.text.formats import choose_format
+from ferrule.text.history import arranged
 from ferrule.text.messages import plain_messages
 from ferrule.text.quoting import Quoter
 from ferrule.text.tokenizer import Tokenizer
+from ferrule.text.tools import plain_tools
 
 if TYPE_CHECKING:
     from jinja2 import Template
 
-_KEY = "tokenizer.chat_template"
 _ADVICE = "Write the prompt yourself and use generate(), or --raw on the command line."
 _GREETING = [{"role": "user", "content": "Hi"}]
 _SECONDS = 0.5
@@ -34,21 +36,26 @@ class ChatTemplate:
     def encode(
         self,
         messages: Sequence[Mapping[str, Any]],
+        /,
         add_generation_prompt: bool = True,
         **variables: Any,
     ) -> list[int]:
         """The prompt for `messages`. Only the template can write a marker; theirs stay text."""
         quoter, tokenizer = self._quoter, self._tokenizer
-        given = {"messages": plain_messages(messages), **variables}
+        if "messages" in variables:
+            raise InputError('A template variable cannot be named "messages".')
+        tools = variables.pop("tools", None)
+        tools = [] if tools is None else plain_tools(tools)
+        form = choose_format(self._metadata, bool(tools))
+        given = {"messages": arranged(plain_messages(messages), tools, form), **variables}
+        if tools and form.native:
+            given["tools"] = tools
         try:
             hidden = {name: quoter.hide(value, name) for name, value in given.items()}
         except RecursionError:
             raise InputError("The messages contain themselves, or are nested too deeply.") from None
-        key = _KEY
-        if variables.get("tools") and f"{_KEY}.tool_use" in self._metadata:
-            key = f"{_KEY}.tool_use"
         defaults = {"add_generation_prompt": add_generation_prompt, **self._defaults}
-        parts = tokenizer.marker_pattern.split(self._prompt(key, defaults, hidden))
+        parts = tokenizer.marker_pattern.split(self._prompt(form.template, defaults, hidden))
         ids = tokenizer.encode_parts(list(map(quoter.restore, parts)), self._context)
         return tokenizer.with_bos(ids)
 

@@ -5,17 +5,24 @@ from collections.abc import Mapping
 from typing import Any
 
 from ferrule.errors import InputError
+from ferrule.text.delta import ToolCall
+from ferrule.text.documents import json_object
+from ferrule.text.tools import short_id
 
 _EXAMPLE = '{"role": "user", "content": "Hi"}'
+_CALL = '{"id": "a1", "function": {"name": "add", "arguments": {"x": 1}}}'
+_MAX_ARGUMENTS = 1 << 25
 
 
 def plain_messages(messages: object) -> list[dict[str, Any]]:
-    """A copy of `messages` in which every content is one string."""
+    """A copy of `messages` in which every content is one string, and every call a dict."""
     if not isinstance(messages, list | tuple) or not messages:
         raise InputError(
             f"messages must be a non-empty list such as [{_EXAMPLE}], not {reprlib.repr(messages)}."
         )
-    return [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    plain = [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    _pair_results(plain)
+    return plain
 
 
 def _message(message: object, where: str) -> dict[str, Any]:
@@ -27,7 +34,11 @@ def _message(message: object, where: str) -> dict[str, Any]:
             f'{where} needs a one-word "role", such as "system", "user" or "assistant", '
             f"not {reprlib.repr(role)}."
         )
-    if content is None and message.get("tool_calls"):
+    calls = _calls(message.get("tool_calls"), f"{where}['tool_calls']")
+    for field in ("reasoning_content", "tool_call_id"):
+        if not isinstance(message.get(field), str | None):
+            raise InputError(f'{where} has a "{field}" that is not a string.')
+    if content is None and (calls or message.get("reasoning_content")):
         content = ""
     elif isinstance(content, list | tuple):
         content = "".join(_text(part, where) for part in content)
@@ -38,7 +49,43 @@ def _message(message: object, where: str) -> dict[str, Any]:
         )
     # Templates test whether a field is there, so one that is None must not be.
     present = {key: value for key, value in message.items() if value is not None}
-    return present | {"content": content}
+    present.pop("tool_calls", None)
+    return present | {"content": content} | ({"tool_calls": calls} if calls else {})
+
+
+def _calls(calls: object, where: str) -> list[dict[str, Any]]:
+    if not isinstance(calls, list | tuple | None):
+        raise InputError(f"{where} must be a list such as [{_CALL}], not {reprlib.repr(calls)}.")
+    return [_call(call, f"{where}[{index}]") for index, call in enumerate(calls or ())]
+
+
+def _call(given: object, where: str) -> dict[str, Any]:
+    """OpenAI's form, but with the arguments parsed: templates iterate over them."""
+    call: Any = vars(given) if isinstance(given, ToolCall) else given
+    function = call.get("function", call) if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise InputError(f"{where} must be a call such as {_CALL}, not {reprlib.repr(given)}.")
+    text = function.get("arguments")
+    arguments = json_object(
+        {} if text in (None, "") else text, f"{where}'s arguments", _MAX_ARGUMENTS
+    )
+    return {
+        "id": str(call.get("id") or short_id(where.encode())),
+        "type": "function",
+        "function": {"name": function["name"], "arguments": arguments},
+    }
+
+
+def _pair_results(messages: list[dict[str, Any]]) -> None:
+    """Gives each result its call's id and name, since templates use one or the other."""
+    unanswered: dict[str, str] = {}
+    for message in messages:
+        if calls := message.get("tool_calls"):
+            unanswered = {call["id"]: call["function"]["name"] for call in calls}
+        elif message["role"] == "tool" and unanswered:
+            call_id = message.setdefault("tool_call_id", next(iter(unanswered)))
+            if call_id in unanswered:
+                message.setdefault("name", unanswered.pop(call_id))
 
 
 def _text(part: object, where: str) -> str:

@@ -77,6 +77,7 @@ class Tokenizer:
         }
         self._markers |= self._untyped_markers(fields)
         self.markers = {entry.text: token for token, entry in self._markers.items()}
+        self.added = {entry.text: token for token, entry in vocabulary.added.items()}
         self.marker_pattern = longest_of(self.markers)
         self._unspellable = frozenset(self._markers) - {vocabulary.unknown}
         self._shown = {

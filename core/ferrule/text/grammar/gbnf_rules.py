@@ -1,0 +1,112 @@
+"""Writes a GBNF grammar as Lark that matches the same texts.
+
+A terminal is far cheaper than a rule, but takes as much as it can. So a grammar without recursion
+becomes one terminal, and in any other only the repetitions that cannot take too much do.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from ferrule.text.grammar.gbnf import Group, Letters, Node, Repeat
+from ferrule.text.grammar.greed import safe_runs
+from ferrule.text.grammar.lark import Lark
+
+_MAX_HEIGHT = 100
+"""How deep a terminal may go with its rules written out. Both compilers recurse that far."""
+
+
+def gbnf_lark(rules: dict[str, Group]) -> str:
+    heights = _heights(rules)
+    writer = _Writer(rules)
+    if "root" in heights:
+        return writer.text(writer.terminal("root"))
+    repeats = (node for body in rules.values() for node in _walk(body) if isinstance(node, Repeat))
+    runs = {run for run in repeats if run.most != 1 and _height(run, heights) <= _MAX_HEIGHT}
+    writer.runs = safe_runs(rules, runs)
+    return writer.text(writer.rule("root"))
+
+
+def _walk(node: Node) -> Iterator[Node]:
+    pending = [node]
+    while pending:
+        yield (node := pending.pop())
+        pending += _children(node)
+
+
+def _children(node: Node) -> list[Node]:
+    if isinstance(node, Group):
+        return [item for option in node.options for item in option]
+    return [node.item] if isinstance(node, Repeat) else []
+
+
+def _height(node: Node, heights: dict[str, int]) -> int:
+    if isinstance(node, str):
+        return 1 + heights.get(node, _MAX_HEIGHT)
+    return 1 + max((_height(child, heights) for child in _children(node)), default=0)
+
+
+def _heights(rules: dict[str, Group]) -> dict[str, int]:
+    """Of the rules that can be terminals: no recursion leads from them."""
+    users, waiting = defaultdict(list), Counter[str]()
+    for name, body in rules.items():
+        for used in {node for node in _walk(body) if isinstance(node, str)}:
+            users[used].append(name)
+            waiting[name] += 1
+    heights: dict[str, int] = {}
+    ready = [name for name in rules if not waiting[name]]
+    for name in ready:
+        if (height := _height(rules[name], heights)) <= _MAX_HEIGHT:
+            heights[name] = height
+            waiting.subtract(users[name])
+            ready += [user for user in users[name] if not waiting[user]]
+    return heights
+
+
+class _Writer:
+    def __init__(self, rules: dict[str, Group]) -> None:
+        self.runs: set[Repeat] = set()
+        self._rules, self._lark = rules, Lark()
+        self._numbers = {name: number for number, name in enumerate(rules)}
+        self._terminals: dict[str, str] = {}
+
+    def text(self, start: str) -> str:
+        named = [] if self._terminals.get("root") else list(self._rules.items())
+        lines = [f"{self.rule(name)}: {self.rule(body)}" for name, body in named]
+        return "\n".join([self._lark.text(start), *lines])
+
+    def rule(self, node: Node) -> str:
+        if isinstance(node, str):
+            return f"named{self._numbers[node]}"
+        if isinstance(node, Letters) or node in self.runs:
+            return self.terminal(node)
+        if isinstance(node, Repeat):
+            return self._lark.rule(_repeated(self.rule(node.item), node))
+        return self._lark.rule(_either([map(self.rule, option) for option in node.options]))
+
+    def terminal(self, node: Node) -> str:
+        if isinstance(node, str):
+            if node not in self._terminals:
+                self._terminals[node] = self.terminal(self._rules[node])
+            return self._terminals[node]
+        if isinstance(node, Letters):
+            return self._lark.terminal(f"/[{''.join(map(_range, node.ranges))}]/")
+        if isinstance(node, Repeat):
+            return self._lark.terminal(_repeated(self.terminal(node.item), node))
+        return self._lark.terminal(_either([map(self.terminal, option) for option in node.options]))
+
+
+def _either(options: list[Iterator[str]]) -> str:
+    return " | ".join(" ".join(option) or '""' for option in options)
+
+
+def _repeated(item: str, repeat: Repeat) -> str:
+    if repeat.most == 0:
+        return '""'
+    return f"{item}{{{repeat.least},{repeat.most or ''}}}"
+
+
+def _range(ends: tuple[int, int]) -> str:
+    """A negated class can end on a surrogate, which is no character."""
+    low, high = ends
+    low, high = 0xE000 if low == 0xD800 else low, 0xD7FF if high == 0xDFFF else high
+    return f"\\x{{{low:X}}}-\\x{{{high:X}}}" if low <= high else ""

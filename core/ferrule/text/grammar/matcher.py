@@ -1,0 +1,115 @@
+"""All that touches llguidance, which is imported when the first grammar is compiled."""
+
+from __future__ import annotations
+
+import re
+import threading
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ferrule.errors import InputError
+from ferrule.text.spelling import Spelling
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+Mask = NDArray[np.bool_]
+
+_STEP_ITEMS = 20_000_000
+"""A grammar that is parsed by the character takes a step for each prefix of each token."""
+
+
+@dataclass(frozen=True)
+class Matcher:
+    """A place in a grammar."""
+
+    name: str
+    """The option that the grammar came from."""
+    _state: LLMatcher
+    _size: int
+
+    def copy(self) -> Matcher:
+        return Matcher(self.name, self._state.deep_copy(), self._size)
+
+    def allowed(self) -> Mask:
+        """For each token of the tokenizer that the model scores. It has no end tokens."""
+        bits = np.frombuffer(self._state.compute_bitmask(), np.uint8)
+        if (error := self._state.get_error()) and not error.startswith("NoExtension"):
+            raise _refusal(self.name, error)
+        return np.unpackbits(bits, count=self._size, bitorder="little").view(np.bool_)
+
+    def consume(self, tokens: list[int]) -> bool:
+        """Moves past `tokens` if the grammar allows them. If not, the matcher is spent."""
+        return all(token < self._size for token in tokens) and self._state.consume_tokens(tokens)
+
+    @property
+    def complete(self) -> bool:
+        return self._state.is_accepting()
+
+
+class Compiler:
+    """One for a model. Threads may share it."""
+
+    def __init__(self, spelling: Spelling) -> None:
+        self._spelling = spelling
+        self._lock = threading.Lock()
+        self._built: LLTokenizer | None = None
+
+    def compile(self, lark: str, name: str) -> Matcher:
+        from llguidance import LLMatcher, LLParserLimits
+
+        limits = LLParserLimits(
+            max_items_in_row=20_000, step_max_items=_STEP_ITEMS, verbose_errors=False
+        )
+        grammar = LLMatcher.grammar_from_lark(lark)
+        state = LLMatcher(self._tokenizer(), grammar, log_level=0, limits=limits)
+        for problem in [state.get_error()] if state.is_error() else state.get_grammar_warnings():
+            raise _refusal(name, problem)
+        matcher = Matcher(name, state, len(self._spelling.pieces))
+        trial = matcher.copy()
+        if not trial.allowed().any() and not trial.complete:
+            raise _refusal(name, "no text matches it")
+        return matcher
+
+    def _tokenizer(self) -> LLTokenizer:
+        from llguidance import LLTokenizer, TokenizerWrapper
+
+        with self._lock:
+            if self._built is None:
+                pieces = self._spelling.pieces
+                # It gets an end token of its own: a model may have several, or none.
+                vocabulary = _Vocabulary(
+                    spell=self._spelling.spell,
+                    tokens=[*pieces, b"<end>"],
+                    eos_token_id=len(pieces),
+                    bos_token_id=None,
+                    special_token_ids=[len(pieces)],
+                )
+                self._built = LLTokenizer(TokenizerWrapper(vocabulary))
+            return self._built
+
+
+class _Vocabulary(SimpleNamespace):
+    def __call__(self, text: bytes) -> list[int]:
+        ids: list[int] = self.spell(text.decode())
+        return ids
+
+
+def regex_lark(pattern: str) -> str:
+    from llguidance import regex_to_lark
+
+    # Classes such as \w are ASCII, as in the patterns of a JSON schema.
+    return f"start: /{regex_to_lark(pattern, 'dw')}/" if pattern else 'start: ""'
+
+
+def _refusal(name: str, problem: str) -> InputError:
+    """llguidance quotes the grammar that it was given, which is not the one the caller wrote."""
+    lines = [line for line in problem.splitlines() if not re.match(r"\s*(\d+ )?\|", line)]
+    cause = " ".join(re.sub(r"\bat \d+\(\d+\): |<non-verbose/>", "", " ".join(lines)).split())
+    if "oneOf" in cause:
+        cause = 'the branches of a "oneOf" may overlap; use "anyOf", or a required "const" in each'
+    return InputError(f"{name} cannot be enforced: {cause[:400].rstrip('.')}.")
