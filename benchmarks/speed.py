@@ -30,7 +30,8 @@ Speeds = dict[str, float]
 def ferrule_speeds(
     backend: str, path: Path, threads: int, prompt: int, decode: int, **options: object
 ) -> Speeds:
-    with runtime.load(path, backend, threads=threads, strict=True, **options) as model:
+    options |= {"threads": threads, "strict": True, "prefix_cache": False}
+    with runtime.load(path, backend, **options) as model:
         ids = random.Random(0).choices(range(model.info.vocabulary), k=prompt)
 
         def seconds(ids: list[int], tokens: int) -> float:

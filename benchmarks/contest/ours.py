@@ -12,21 +12,15 @@ from .job import Job
 
 class Ferrule:
     """Timed by the wall clock around all that `generate()` does, with its default sampling and
-    detokenizing. At a depth, each request starts on the pages of the last, and none is freed."""
+    detokenizing. At a depth, each request starts from the prefix cache."""
 
     def __init__(self, job: Job) -> None:
         self._model = runtime.load(
             job.model, "cpu", threads=job.threads, strict=True, kv_type=job.cache
         )
         self._random = random.Random(0)
-        self._pages: dict[str, list[int]] = {}
-        self._kept = bool(job.depth)
         self.prefix: list[int] = []
         if job.depth:
-            runner = self._model._engine._runner
-            runner.release = lambda sequence: None
-            for pages in runner._pages.values():
-                pages._forget = lambda pages, count: None
             self.generate(prefix := self._ids(job.depth), 1)
             self.prefix = prefix
         for phase, tokens in job.tokens.items():  # The cache grows to its full size here.
@@ -35,11 +29,9 @@ class Ferrule:
     def generate(self, prompt: list[int], tokens: int) -> list[int]:
         """Continues the prefix, which is in the cache, and then `prompt`."""
         options = {"max_tokens": tokens, "ignore_eos": True, "seed": 0}
-        (request,) = self._model._requests([self.prefix + prompt], options)
-        request.sequence.pages, request.sequence.cached = self._pages, len(self.prefix)
-        if not self._kept:
-            self._pages = {}
-        return self._model._engine.complete([request])[0].tokens
+        result = self._model.generate(self.prefix + prompt, **options)
+        assert result.stats.cached_tokens == len(self.prefix), "the depth is not whole pages"
+        return result.tokens
 
     def rate(self, phase: str, tokens: int) -> float:
         prompt, wanted = (self._ids(tokens), 1) if phase == "prefill" else (self._ids(1), tokens)

@@ -7,6 +7,7 @@ from typing import Any
 
 from ferrule.engine.devices import choose_devices
 from ferrule.engine.fit import fit
+from ferrule.engine.logprobs import Logprob
 from ferrule.engine.loop import Engine
 from ferrule.engine.model import Model, ModelInfo, TensorInfo
 from ferrule.engine.options import CompileOptions, LoadOptions, parse
@@ -15,11 +16,13 @@ from ferrule.errors import InputError
 from ferrule.ir import Graph
 from ferrule.plugin import DeviceInfo
 from ferrule.scheduler import CompiledGraph, Placement, Remark, Scheduler, registry
+from ferrule.text import ToolCall, ToolCallPiece
 from ferrule.weights import open_checkpoint
 
 __all__ = [
     "CompiledGraph",
     "DeviceInfo",
+    "Logprob",
     "Model",
     "ModelInfo",
     "Piece",
@@ -28,6 +31,8 @@ __all__ = [
     "Result",
     "Stats",
     "TensorInfo",
+    "ToolCall",
+    "ToolCallPiece",
     "compile",
     "devices",
     "load",
@@ -48,7 +53,8 @@ def load(source: str | os.PathLike[str], backend: str = "auto", **options: Any) 
     fitted = fit(chosen, checkpoint, parsed)
     with fitted.scheduler.closed_on_error() as scheduler:
         fitted.check()
-        return Model(checkpoint, Engine(fitted.network, scheduler, fitted.options), fitted.chosen)
+        engine = Engine(fitted.network, fitted.survey.drafter, scheduler, fitted.options)
+        return Model(checkpoint, engine, fitted.chosen)
 
 
 def compile(graph: Graph, backend: str = "auto", **options: Any) -> CompiledGraph:

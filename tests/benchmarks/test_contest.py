@@ -31,7 +31,7 @@ class Scripted:
 @pytest.mark.parametrize("cache", ["f16", "q8_0"])
 def test_ferrule_at_a_depth_continues_its_prefix_and_computes_no_more(tmp_path, monkeypatch, cache):
     synthetic.write(path := tmp_path / "m.gguf", synthetic.SIZES["tiny"], "F32")
-    with contextlib.closing(Ferrule(Job(path, 1, TOKENS, depth=70, cache=cache))) as ours:
+    with contextlib.closing(Ferrule(Job(path, 1, TOKENS, depth=64, cache=cache))) as ours:
         runner, steps = ours._model._engine._runner, []
 
         def recorded(chunks, select, run=runner.run):
@@ -40,7 +40,7 @@ def test_ferrule_at_a_depth_continues_its_prefix_and_computes_no_more(tmp_path, 
 
         monkeypatch.setattr(runner, "run", recorded)
         assert ours.rate("prefill", 20) > 0 and ours.rate("decode", 6) > 0
-        assert steps == [(70, 20), *((70 + step, 1) for step in range(6))]
+        assert steps == [(64, 20), *((64 + step, 1) for step in range(6))]
         continued = ours.generate([7], 12)
     with runtime.load(path, "cpu", threads=1, kv_type=cache) as model:
         assert continued == model.generate([*ours.prefix, 7], max_tokens=12, seed=0).tokens

@@ -1,4 +1,4 @@
-from dataclasses import asdict, fields
+from dataclasses import fields
 
 import pytest
 
@@ -33,11 +33,9 @@ def test_the_defaults_are_the_librarys(ferrule, model, monkeypatch):
         runtime.Model, "chat", lambda m, c, **o: given.update(chat=o) or chat(m, c, **o)
     )
     assert ferrule("run", model, "Hi").status == 0
-    assert given["load"] == {"backend": "auto", **asdict(LoadOptions(progress=True))}
-    assert given["chat"] == {
-        "stream": True,
-        **{f.name: f.default for f in fields(GenerationOptions)},
-    }
+    assert (given["load"].pop("backend"), given["chat"].pop("stream")) == ("auto", True)
+    assert LoadOptions(**given["load"]) == LoadOptions(progress=True)
+    assert GenerationOptions(**given["chat"]) == GenerationOptions()
 
 
 def test_an_unknown_flag_is_a_usage_error(ferrule, model):

@@ -5,11 +5,12 @@ import pytest
 
 from benchmarks import synthetic
 from ferrule import InputError, runtime
+from ferrule.engine import paged
 from ferrule.engine.footprint import footprint
 from ferrule.engine.options import LoadOptions
-from ferrule.engine.pages import Pages
 from ferrule.engine.step import PagedStep
 from ferrule.weights import open_checkpoint
+from tests.engine.steps import held, pools
 from tests.engine.test_fit import estimate, machine
 from tests.models.tiny import random_ids, write_llama
 
@@ -25,7 +26,7 @@ def files(tmp_path_factory):
 
 
 def pool_lengths(model):
-    return {dim: pages._count for dim, pages in model._engine._runner._pages.items()}
+    return {dim: len(pages) for dim, pages in pools(model).items()}
 
 
 def test_a_window_bounds_its_cache_and_changes_no_bit(files, monkeypatch):
@@ -33,7 +34,7 @@ def test_a_window_bounds_its_cache_and_changes_no_bit(files, monkeypatch):
     with runtime.load(files / "gemma4", "cpu", prefill_chunk=20, **SAME) as model:
         bounded = model.logits(ids)
         assert pool_lengths(model)["pages.32"] == 3  # A window and a step, across pages' edges.
-    monkeypatch.setattr(Pages, "_forget", lambda *_: None)
+    monkeypatch.setattr(paged, "_forget", lambda *_: None)
     with runtime.load(files / "gemma4", "cpu", prefill_chunk=20, **SAME) as model:
         np.testing.assert_array_equal(model.logits(ids), bounded)
         assert pool_lengths(model)["pages.32"] >= 10
@@ -60,8 +61,7 @@ def test_sequences_in_a_batch_keep_to_themselves(files, name):
     options = {"max_tokens": 3, "temperature": 0, "ignore_eos": True}
     with runtime.load(files / name, "cpu", prefill_chunk=24, **SAME) as model:
         together = model.generate_batch(prompts, **options)
-        for pages in model._engine._runner._pages.values():
-            assert sorted(pages._free) == [*range(pages._count)]
+        assert not held(model)
     with runtime.load(files / name, "cpu", **SAME) as model:
         alone = {tuple(ids): model.generate(ids, **options).tokens for ids in prompts[:6]}
     assert [result.tokens for result in together] == [alone[tuple(ids)] for ids in prompts]

@@ -13,7 +13,6 @@ from ferrule.engine.fit import fit
 from ferrule.engine.options import LoadOptions
 from ferrule.engine.room import headroom, spare
 from ferrule.engine.survey import Survey
-from ferrule.plugin import Need
 from ferrule.scheduler import registry
 from ferrule.weights import open_checkpoint
 from tests.engine.steps import use_to_the_full
@@ -58,10 +57,10 @@ def machine(monkeypatch, *mebibytes, **fields):
 
 
 @contextlib.contextmanager
-def planned(path, backend="fake", companions=(), **options):
+def planned(path, backend="fake", **options):
     parsed = LoadOptions(**QUICK | options)
     devices = choose_devices(registry.installed(), backend, parsed)
-    fitted = fit(devices, open_checkpoint(path), parsed, companions)
+    fitted = fit(devices, open_checkpoint(path), parsed)
     with contextlib.closing(fitted.scheduler):
         yield fitted
 
@@ -268,20 +267,13 @@ def test_weights_that_a_device_decodes_count_as_decoded(monkeypatch, tmp_path):
     assert 0 < model.fitted["gpu_layers"] < LAYERS
 
 
-def test_a_companion_is_measured_again_for_each_context(monkeypatch, path):
+def test_a_drafter_is_counted_at_each_context(monkeypatch, path, tmp_path):
     machine(monkeypatch, 12)
-    asked = []
-
-    def draft(context):
-        asked.append(context)
-        return [Need("fake:0", False, 12 * MIB, MIB, 600 * context, 0, 0)]
-
+    draft = write_llama(tmp_path / "draft.gguf", text=False, metadata={"llama.context_length": 8})
     assert chosen(path) == {}
-    context = chosen(path, companions=[draft])["context"]
-    assert context in asked and len(set(asked)) > 1
+    context = chosen(path, draft=draft)["context"]
     for tokens, fits in ((context, True), (context + 256, False)):
-        left = spare(estimate(path, context=tokens)["fake:0"]) - draft(tokens)[0].total
-        assert (left >= 0) == fits
+        assert (spare(estimate(path, context=tokens, draft=draft)["fake:0"]) >= 0) == fits
 
 
 def test_a_deep_model_takes_few_measurements(monkeypatch, tmp_path, measurements):
@@ -295,6 +287,6 @@ def test_a_deep_model_takes_few_measurements(monkeypatch, tmp_path, measurements
 def test_the_cache_stops_at_one_context_and_at_all_the_sequences(tiny):
     with runtime.load(tiny, "cpu", context=1100, sequences=3, **QUICK) as model:
         sizes, grow = [], model._engine.scheduler.grow
-        model._engine.scheduler.grow = lambda dim, pages: sizes.append(pages) or grow(dim, pages)
+        model._engine.scheduler.grow = lambda dim, n, wary: sizes.append(n) or grow(dim, n, wary)
         use_to_the_full(model, 4)
     assert sizes == [35, 70, 105, 210]

@@ -58,8 +58,8 @@ def test_ctrl_c_in_a_long_prefill(run):
         except KeyboardInterrupt:
             assert time.monotonic() - sent[0] < 1
         assert answer(model) == before
-        pages = model._engine._runner._pages["pages"]
-        assert len(pages._free) == pages._count
+        model._engine.seats.give_back()
+        assert not model._engine.seats.caches[0].keys[0].held
     """)
 
 

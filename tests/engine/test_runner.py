@@ -7,7 +7,7 @@ import pytest
 
 from ferrule import InputError, runtime
 from ferrule.engine import runner
-from tests.engine.steps import calls_in_a_step
+from tests.engine.steps import calls_in_a_step, held, pools
 from tests.models.tiny import END, VOCABULARY, random_ids, write_llama
 
 WEIGHTS = {"float": ("f32", "f16", "bf16"), "q8_0": ("q8_0",), "k": ("q4_k", "q5_k", "q6_k")}
@@ -62,23 +62,18 @@ def test_a_decode_step_makes_the_same_calls_at_any_depth(tmp_path):
 
 
 def test_the_cache_grows_without_a_new_plan(model, monkeypatch):
-    ids, pages = random_ids(2500), model._engine._runner._pages["pages"]
-    before = pages._count
+    ids, pages = random_ids(2500), pools(model)["pages"]
+    before = len(pages)
     start = model.logits(ids[:256])
     monkeypatch.setattr(runner, "step_graph", lambda *_: pytest.fail("planned again"))
     while_growing = model.logits(ids)
-    assert pages._count > 2 * before
+    assert len(pages) > 2 * before
     np.testing.assert_array_equal(while_growing[:256], start)
     np.testing.assert_array_equal(while_growing, model.logits(ids))
 
 
 def test_pages_come_back_after_every_ending(model):
-    pool, prompt = model._engine._runner._pages["pages"], random_ids(100)
-
-    def held():
-        assert len(set(pool._free)) == len(pool._free)
-        return pool._count - len(pool._free)
-
+    prompt = random_ids(100)
     letter = model.tokenize("a")[0]
     for options in (
         {"max_tokens": 3},
@@ -86,15 +81,15 @@ def test_pages_come_back_after_every_ending(model):
         {"logit_bias": {letter: 100}, "stop": "aa"},
     ):
         model.generate_batch([prompt] * 3, **options)
-        assert held() == 0
+        assert held(model) == 0
     model.logits(prompt)
     with pytest.raises(InputError, match="forbids"):
         model.generate_batch([prompt] * 3, logit_bias=dict.fromkeys(range(VOCABULARY), -math.inf))
-    assert held() == 0
+    assert held(model) == 0
     streams = [model.generate(prompt, stream=True, logit_bias={letter: 100}) for _ in range(2)]
     assert [next(stream).text for stream in streams] == ["a", "a"]
-    assert held() == 8
+    assert held(model) == 5  # They share three pages.
     streams[0].close()
-    assert held() == 4
+    assert held(model) == 4
     streams.clear()
-    assert held() == 0
+    assert held(model) == 0

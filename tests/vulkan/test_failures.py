@@ -99,7 +99,7 @@ def test_a_forked_child_leaves_the_device_alone(spy, path):
         expected = model.logits([1])
         if not (child := os.fork()):
             spy.calls.clear()
-            model._engine._runner.close()
+            model._engine.scheduler.close()
             os._exit(len(spy.calls))
         assert os.waitpid(child, 0)[1] == 0
         np.testing.assert_array_equal(model.logits([1]), expected)

@@ -2,9 +2,11 @@
 
 import functools
 import inspect
+import json
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import fields
+from pathlib import Path
 from typing import Annotated, Any, get_type_hints
 
 import typer
@@ -45,6 +47,16 @@ HELP = {
     "sequences": "Fit the memory for this many full contexts at once.",
     "kv_type": f"The KV cache's type: {', '.join(KV_TYPES)}.",
     "prefill_chunk": "Prompt tokens in one step.",
+    "prefix_cache": "The most bytes to keep of earlier prompts; 0 keeps none. By default, as much "
+    "as --sequences full contexts.",
+    "speculate": "Draft tokens ahead: ngram, ngram-mod, mtp, draft, eagle3 or dflash.",
+    "draft": "The drafter's model. It tells its own kind.",
+    "n_min": "Discard a draft of fewer tokens.",
+    "n_max": "The most tokens in a draft.",
+    "p_min": "End a draft where the drafter is less sure than this.",
+    "verify": "How a draft is checked: match, or rejection for rejection sampling.",
+    "back_off": "Draft less, or not at all, while that is no faster.",
+    "advanced_sampling_mode": "Leave filters out: full, no_topk, no_topp or no_topk_no_topp.",
     "quantize": "Quantize safetensors on first load, and cache the result: q8_0.",
     "progress": "Show progress on standard error.",
     "max_tokens": "The most tokens to generate. By default, until the context is full.",
@@ -60,21 +72,38 @@ HELP = {
     "frequency_penalty": "Taken from a recent token's logit for each use.",
     "repeat_last_n": "How many tokens the penalties count as recent.",
     "logit_bias": "Add to a token's logit; a bias of -inf bans it. May be repeated.",
+    "json_schema": "Hold the answer to this JSON schema, or to the one in @FILE.",
+    "regex": "Hold the answer to this regular expression.",
+    "grammar": "Hold the answer to this GBNF grammar, or to the one in @FILE.",
+    "tools": "A JSON list of the functions that the model may call, or @FILE.",
+    "tool_choice": "auto, none, required, or a tool's name.",
+    "parallel_tool_calls": "Allow several calls in one answer.",
+    "reasoning_budget": "The most tokens of reasoning.",
+    "reasoning_budget_message": "Ends the reasoning when its budget runs out.",
+    "logprobs": "With --json, give each token's log probability, and this many rivals.",
+    "prompt_logprobs": "Likewise for the prompt's tokens.",
 }
 
 _REPEATED = {"stop": "<str>", "logit_bias": "<id=bias>", "override": "<regex=device>"}
 """The flags that may be given many times, and how the help shows their values."""
 _LISTED = {"devices": "<name,...>", "tensor_split": "<share,...>", "unfused": "<op,...>"}
 """Likewise for those that take a list with commas."""
+_TEXTUAL = "draft", "json_schema", "tools", "tool_choice"
+_UNSAID = {"top_k": int, "top_p": float, "min_p": float, "prefix_cache": int}
+"""The flags that are passed on only if given, since their defaults depend on other options."""
 
 
 def _flag(name: str, kind: Any, default: object) -> inspect.Parameter:
     spelling = name.replace("_", "-")
     switch = f"--{spelling}/--no-{spelling}" if default is True else f"--{spelling}"
-    option = typer.Option(switch, help=HELP.get(name), metavar=(_REPEATED | _LISTED).get(name))
+    shown: bool | str = True
+    if name in _UNSAID:
+        kind, shown, default = _UNSAID[name] | None, default is not True and str(default), None
+    metavar = (_REPEATED | _LISTED).get(name)
+    option = typer.Option(switch, help=HELP.get(name), metavar=metavar, show_default=shown)
     if name in _REPEATED:
         kind = list[str] | None
-    elif name in _LISTED:
+    elif name in _LISTED or name in _TEXTUAL:
         kind = str | None
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option]
@@ -110,7 +139,12 @@ def grouped(**groups: Group) -> Callable[[Command], Command]:
                 if given.get(name) is not None:
                     given[name] = read(given[name])
             values = {
-                label: {name: given.pop(name) for name in group} for label, group in groups.items()
+                label: {
+                    name: value
+                    for name in group
+                    if (value := given.pop(name)) is not None or name not in _UNSAID
+                }
+                for label, group in groups.items()
             }
             command(**given, **values)
 
@@ -162,10 +196,31 @@ def _bias(text: str) -> tuple[int, float]:
         raise InputError(f"--logit-bias takes ID=BIAS, such as 504=-2.5, not {text!r}.") from None
 
 
+def _text(value: str) -> str:
+    if not value.startswith("@"):
+        return value
+    try:
+        return Path(value[1:]).expanduser().read_text("utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise InputError(f"Cannot read {value[1:]} as UTF-8 text: {error}.") from None
+
+
+def from_json(text: str, flag: str) -> Any:
+    try:
+        return json.loads(_text(text))
+    except InputError:
+        raise
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{flag} takes JSON, or @FILE: {error}.") from None
+
+
 _READERS: dict[str, Callable[[Any], object]] = {
     "devices": items,
     "unfused": items,
     "tensor_split": _shares,
     "override": _overrides,
+    "json_schema": _text,
+    "grammar": _text,
+    "tools": lambda text: from_json(text, "--tools"),
     "logit_bias": lambda texts: dict(map(_bias, texts)),
 }

@@ -2,8 +2,9 @@
 
 import contextlib
 import importlib
+import json
 import sys
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Annotated
 
 import typer
@@ -11,7 +12,7 @@ import typer
 from ferrule import runtime
 from ferrule.cli import flags
 from ferrule.cli.loading import devices_of, load_model
-from ferrule.cli.terminal import note, show
+from ferrule.cli.terminal import note, show, show_json
 from ferrule.engine.options import GenerationOptions
 from ferrule.errors import ContextError, InputError
 
@@ -28,19 +29,30 @@ def run(
     raw: Annotated[
         bool, typer.Option("--raw", help="Continue the text, with no chat template.")
     ] = False,
+    template_variables: Annotated[
+        str | None, typer.Option(help='JSON for the chat template: {"enable_thinking": false}.')
+    ] = None,
+    as_json: flags.Json = False,
     load: flags.Values,
     generation: flags.Values,
 ) -> None:
     """Stream an answer to a prompt, or chat."""
-    if raw and system is not None:
-        raise InputError("--system needs the chat template, which --raw skips. Leave one out.")
+    for flag, value in ("--system", system), ("--template-variables", template_variables):
+        if raw and value is not None:
+            raise InputError(f"{flag} needs the chat template, which --raw skips. Leave one out.")
+    if not as_json and (generation["logprobs"], generation["prompt_logprobs"]) != (None, None):
+        raise InputError("Log probabilities are shown only with --json.")
     GenerationOptions(**generation)  # A bad flag should not have to wait for a download.
+    if template_variables is not None:
+        generation["template_variables"] = flags.from_json(
+            template_variables, "--template-variables"
+        )
     devices_of(load)
     if prompt is None and not (sys.stdin and sys.stdin.isatty()):
         prompt = _piped_prompt()
     with load_model(source, load) as model:
         history = [] if system is None else [{"role": "system", "content": system}]
-        conversation = Conversation(model, generation, raw, history)
+        conversation = Conversation(model, generation, raw, as_json, history)
         if prompt is None:
             _chat(conversation)
         else:
@@ -53,6 +65,7 @@ class Conversation:
     options: flags.Values
     raw: bool
     """Whether each prompt is continued on its own, with no template and so no history."""
+    as_json: bool = False
     history: list[dict[str, str]] = field(default_factory=list)
 
     def answer(self, prompt: str) -> None:
@@ -66,11 +79,18 @@ class Conversation:
         try:
             for piece in pieces:
                 texts.append(piece.text)
-                show(piece.text, end="")
+                if not self.as_json:
+                    note(piece.reasoning, end="")
+                    show(piece.text, end="")
         finally:
             self.history.extend([question, {"role": "assistant", "content": "".join(texts)}])
-            show()
+            if not self.as_json:
+                show()
         assert piece.result
+        if self.as_json:
+            show_json(asdict(piece.result))
+        for call in () if self.as_json else piece.result.tool_calls:
+            show(json.dumps(asdict(call)))
         note(_summary(piece.result, self.model.info.context))
 
 
@@ -115,11 +135,15 @@ def _ask() -> str | None:
 def _summary(result: runtime.Result, context: int) -> str:
     stats, count = result.stats, len(result.tokens)
     summary = f"prompt: {stats.prompt_tokens} tokens"
+    if stats.cached_tokens:
+        summary += f" ({stats.cached_tokens} cached)"
     if stats.prompt_seconds:
-        summary += f", {stats.prompt_tokens / stats.prompt_seconds:.1f}/s"
+        summary += f", {(stats.prompt_tokens - stats.cached_tokens) / stats.prompt_seconds:.1f}/s"
     summary += f"; answer: {count} tokens"
     if count > 1:  # The first token is part of the prompt's time.
         summary += f", {(count - 1) / stats.decode_seconds:.1f}/s"
+    if stats.drafted:
+        summary += f"; drafted: {stats.drafted}, accepted: {stats.accepted}"
     if result.finish_reason == "length":
         full = stats.prompt_tokens + count >= context
         summary += "; the context is full" if full else "; cut off by --max-tokens"

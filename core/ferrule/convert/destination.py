@@ -1,14 +1,9 @@
-"""The output file, which appears whole or not at all."""
+"""Refuses an output's name before any work is done."""
 
 from __future__ import annotations
 
-import contextlib
 import os
-import secrets
-import shutil
-from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
 
 from ferrule.errors import InputError
 
@@ -24,27 +19,3 @@ def check_destination(out: str) -> Path:
     if path.exists() and not path.is_file():
         raise InputError(f"Cannot write {path}: it exists, and is not a regular file.")
     return path
-
-
-@contextlib.contextmanager
-def replacing(path: Path, nbytes: int) -> Iterator[BinaryIO]:
-    """A file that becomes `path` once its `nbytes` are on disk."""
-    partial = path.with_name(f"{path.name[:40]}.{secrets.token_hex(4)}.partial")
-    try:
-        # Some network file systems report no size at all.
-        if (disk := shutil.disk_usage(path.parent)).total and disk.free < nbytes:
-            raise InputError(
-                f"Cannot write {path}: it needs {nbytes:,} bytes, and its disk has {disk.free:,} "
-                "free. Make room, or write it elsewhere."
-            )
-        with partial.open("xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file)
-        partial.replace(path)
-    except OSError as error:
-        cause = (error.strerror or str(error)).lower()
-        raise InputError(f"Cannot write {path}: {cause}. Nothing was changed.") from error
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()

@@ -12,7 +12,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from ferrule.convert.destination import replacing
 from ferrule.convert.encoders import encode
 from ferrule.convert.plan import Plan
 from ferrule.convert.scales import HALF_MAX
@@ -21,6 +20,7 @@ from ferrule.ir.dtypes import Array
 from ferrule.weights.gguf_writer import header, padding
 from ferrule.weights.pieces import Piece
 from ferrule.weights.progress import Bar, HiddenBar
+from ferrule.weights.replacing import replacing
 
 _LIMITS = {Type.F32: float(np.finfo(np.float32).max), Type.BF16: float.fromhex("0x1.fep127")}
 """Every other type holds its values, or their scales and minimums, in float16."""

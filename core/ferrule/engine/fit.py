@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from ferrule.engine.cache import entry_bytes
 from ferrule.engine.devices import Devices
+from ferrule.engine.drafting.choice import choose_drafter
 from ferrule.engine.graphs import trace_network
 from ferrule.engine.offload import Offload, Split, layer_of
 from ferrule.engine.options import LoadOptions
@@ -23,9 +24,6 @@ from ferrule.plugin import GroupInfo, Need
 from ferrule.scheduler import Scheduler
 from ferrule.scheduler.needs import merged
 from ferrule.weights import Checkpoint
-
-if TYPE_CHECKING:
-    from ferrule.engine.search import Companion
 
 
 class Fit(NamedTuple):
@@ -58,25 +56,21 @@ class Fit(NamedTuple):
             raise OutOfMemoryError(self.problem)
 
 
-def fit(
-    devices: Devices,
-    checkpoint: Checkpoint,
-    options: LoadOptions,
-    companions: Sequence[Companion] = (),
-) -> Fit:
+def fit(devices: Devices, checkpoint: Checkpoint, options: LoadOptions) -> Fit:
     """With `options.fit` off, it only places the model as the options say."""
     network, step = trace_network(checkpoint)
     offload = Offload(devices, _placed_names(checkpoint, step), options)
-    survey = Survey(devices, network, offload, options)
+    drafter = choose_drafter(checkpoint, network, options)
+    survey = Survey(devices, network, drafter, offload, options)
     with survey.scheduler.closed_on_error():
         choice = asked = Choice(
             survey.split(devices.split, offload.offloaded), survey.layout().context
         )
         needs: list[Need] = []
-        if options.fit and (companions or not _sure_to_fit(survey, asked.split, step)):
+        if options.fit and (drafter.checkpoint or not _sure_to_fit(survey, asked.split, step)):
             from ferrule.engine.search import Search  # Most loads need none.
 
-            choice, needs = Search(survey, step, companions).run()
+            choice, needs = Search(survey, step).run()
         survey.settle(choice.split)
         chosen = MappingProxyType(_changes(asked, choice, bool(devices.shares)))
         return Fit(survey, choice, chosen, _problem(survey, choice, needs))

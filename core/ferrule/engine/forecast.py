@@ -10,9 +10,8 @@ from dataclasses import dataclass, replace
 from ferrule.engine.cache import entry_bytes
 from ferrule.engine.offload import current, layer_of
 from ferrule.engine.survey import Choice, Survey
-from ferrule.ir import Graph, Weight
+from ferrule.ir import F32, Graph, Weight
 from ferrule.plugin import DeviceInfo, GroupInfo, Need
-from ferrule.scheduler.needs import merged
 from ferrule.scheduler.outline import constants_read
 
 
@@ -40,7 +39,6 @@ class Forecast:
         self._survey = survey
         self._layout = survey.layout()
         self._lessons: dict[str, _Lesson] = {}
-        self._others: tuple[Sequence[Need], int] = (), 1
         self._vacant: dict[str, Need] = {}
         self._pinned: dict[DeviceInfo, int] = defaultdict(int)
         self._ends: list[tuple[Weight, int]] = []
@@ -48,13 +46,15 @@ class Forecast:
         offload, dtype = survey.offload, self._layout.dtype
         weights, experts = [0] * offload.layers, [0] * offload.layers
         roles: dict[Weight, set[str]] = defaultdict(set)
-        for tensor, role in itertools.chain.from_iterable(map(constants_read, step.nodes)):
+        drafts = survey.drafter.graphs(survey.drafter.layout(replace(self._layout, dtype=F32)))
+        nodes = [node for graph in (step, *drafts) for node in graph.nodes]
+        for tensor, role in itertools.chain.from_iterable(map(constants_read, nodes)):
             assert isinstance(tensor.origin, Weight)
             roles[tensor.origin].add(role)
         for weight, used in roles.items():
             if weight.name in offload.pinned:
                 self._pinned[offload.pinned[weight.name]] += weight.nbytes
-            elif (layer := layer_of(weight.name)) is not None:
+            elif (layer := layer_of(weight.name)) is not None and layer < offload.layers:
                 weights[layer] += weight.nbytes
                 experts[layer] += weight.nbytes * (weight.name in offload.experts)
             else:
@@ -62,29 +62,24 @@ class Forecast:
         entries = [Counter[str]() for _ in range(offload.layers)]
         for name, pool in step.states.items():
             entries[layer_of(name) or 0] += entry_bytes([pool], dtype)
+        entries[-1] += entry_bytes(
+            {n: x for g in drafts for n, x in g.states.items()}.values(), dtype
+        )
         self._weights = [0, *itertools.accumulate(weights)]
         self._experts = [0, *itertools.accumulate(experts)]
         self._entries = [*itertools.accumulate(entries, initial=Counter[str]())]
 
-    def learn(self, choice: Choice, own: Sequence[Need], others: Sequence[Need]) -> None:
-        """`others` are the needs of what is loaded beside the model."""
+    def learn(self, choice: Choice, needs: Sequence[Need]) -> None:
         loads = self._loads(choice)
-        for need in own:
+        for need in needs:
             self._lessons[need.device] = _Lesson(need, loads.get(need.device, _Load()))
-        self._others = others, self._pages_at(choice.context)
 
     def needs(self, choice: Choice) -> list[Need]:
-        loads, pages = self._loads(choice), self._pages_at(choice.context)
+        loads = self._loads(choice)
         for device, lesson in self._lessons.items():
             if lesson.load == _Load():  # It is needed for what falls back to it.
                 loads.setdefault(device, _Load())
-        others, then = self._others
-        return merged(
-            [
-                *(self._need(device, load) for device, load in loads.items()),
-                *(replace(need, states=need.states * pages // then) for need in others),
-            ]
-        )
+        return [self._need(device, load) for device, load in loads.items()]
 
     def _need(self, device: str, load: _Load) -> Need:
         lesson = self._lessons.get(device) or _Lesson(self._vacant[device], _Load())
@@ -92,9 +87,6 @@ class Forecast:
         weights = _scaled(need.weights, lesson.load.weights, load.weights)
         states = _scaled(need.states, lesson.load.states, load.states)
         return replace(need, weights=round(weights), states=round(states))
-
-    def _pages_at(self, context: int) -> int:
-        return replace(self._layout, context=context).pages_per_sequence
 
     def _loads(self, choice: Choice) -> dict[str, _Load]:
         """By device, with a group's shared among its members."""

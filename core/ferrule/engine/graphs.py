@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
+
 from ferrule import ir
 from ferrule.engine.cache import CacheLayout
 from ferrule.engine.selection import CANDIDATES, select
@@ -17,17 +19,39 @@ from ferrule.weights import Checkpoint
 MAX_ACTIVE = 32
 """Sequences that hold cache pages at once. The rest of a batch waits its turn."""
 
+Tap = Callable[[Mapping[int, Tensor], Tensor], Tensor]
+"""Makes a row for each token, of the inputs of a network's layers and the last one's output."""
+
 
 def step_graph(
-    network: Encoder, layout: CacheLayout, tokens: int, outputs: int, selects: bool = False
+    network: Encoder,
+    layout: CacheLayout,
+    tokens: int,
+    outputs: int,
+    selects: bool = False,
+    tap: Tap | None = None,
 ) -> Graph:
     """A step of up to `tokens` tokens, of which up to `outputs` get logits: all of them, or if it
     `selects`, those of a few candidates. An encoder has only its `feature_graph`."""
     if not isinstance(network, Network):
         return feature_graph(network, layout, tokens)
-    wanted, updates = _wanted_rows(network, layout, tokens, outputs)
-    logits = network.logits(wanted)
-    return Graph(select(logits) if selects else {"logits": logits}, updates)
+    step = paged_step(layout, tokens, outputs)
+    hidden = network.hidden(network.embed(step.tokens), step)
+    logits = network.logits(wanted_rows(hidden, outputs))
+    tapped = {"tapped": tap(step.exposed, hidden)} if tap else {}
+    return Graph((select(logits) if selects else {"logits": logits}) | tapped, step.updates)
+
+
+def paged_step(layout: CacheLayout, tokens: int, outputs: int) -> PagedStep:
+    """Every sequence in a step wants logits, but for one whose prompt is not finished. Each is cut
+    into a run for each row of logits at most, and three more for checkpoints."""
+    sequences = min(tokens, outputs + 1)
+    runs = min(tokens, outputs + 1 + 3 * min(sequences, MAX_ACTIVE))
+    return PagedStep(Dim("tokens", tokens), Dim("sequences", sequences), layout, runs)
+
+
+def wanted_rows(x: Tensor, outputs: int) -> Tensor:
+    return ir.gather(x, ir.input("rows", [Dim("outputs", outputs)], I32))
 
 
 def feature_graph(network: Encoder, layout: CacheLayout, tokens: int) -> Graph:
@@ -55,19 +79,9 @@ def can_select(network: Encoder, layout: CacheLayout, scheduler: Scheduler, outp
     logits = ir.input("scores", [Dim("outputs", outputs), network.vocabulary])
     if network.vocabulary <= CANDIDATES or not off_host(logits):
         return False
-    wanted, _ = _wanted_rows(network, layout, outputs, outputs)
+    step = paged_step(layout, outputs, outputs)
+    wanted = wanted_rows(network.hidden(network.embed(step.tokens), step), outputs)
     return off_host(network.logits(ir.input("hidden", wanted.shape)))
-
-
-def _wanted_rows(
-    network: Network, layout: CacheLayout, tokens: int, outputs: int
-) -> tuple[Tensor, list[Tensor]]:
-    """The hidden states that go to the head, and the updates to the cache."""
-    batch = Dim("tokens", tokens)
-    # Every sequence in a step wants logits, but for one whose prompt is not finished.
-    step = PagedStep(batch, Dim("sequences", min(tokens, outputs + 1)), layout)
-    hidden = network.hidden(network.embed(step.tokens), step)
-    return ir.gather(hidden, ir.input("rows", [Dim("outputs", outputs)], I32)), step.updates
 
 
 def load_network(checkpoint: Checkpoint) -> Encoder:

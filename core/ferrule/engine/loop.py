@@ -1,40 +1,55 @@
-"""The engine loop. Every way to generate drives this one."""
+"""The engine. Every way to generate drives its one loop."""
 
 from __future__ import annotations
 
-import contextlib
-import time
 import weakref
-from collections import deque
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
+from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
+from ferrule.engine.batcher import Batcher
 from ferrule.engine.cache import cache_layout
+from ferrule.engine.drafting.drafter import Drafter
+from ferrule.engine.drafting.governor import Governor
 from ferrule.engine.graphs import MAX_ACTIVE
 from ferrule.engine.options import LoadOptions
+from ferrule.engine.paged import Chunk, PagedCache, Tokens
 from ferrule.engine.pooling import Pooling
 from ferrule.engine.request import Request
 from ferrule.engine.results import Piece, Result
-from ferrule.engine.runner import MAX_OUTPUTS, Chunk, Runner, Tokens
+from ferrule.engine.runner import MAX_OUTPUTS, Runner
+from ferrule.engine.seat import Seats
+from ferrule.engine.stepper import Stepper
+from ferrule.engine.turns import Turns
 from ferrule.errors import ContextError, InputError, OutOfMemoryError
 from ferrule.ir import Array
 from ferrule.nn import Encoder, Network
 from ferrule.scheduler import Guard, Scheduler
 
+T = TypeVar("T")
+
 
 class Engine:
-    """A step holds the guard and nothing else does, so threads and streams take turns by steps."""
-
-    def __init__(self, network: Encoder, scheduler: Scheduler, options: LoadOptions) -> None:
-        layout = cache_layout(network, options)
+    def __init__(
+        self, network: Encoder, drafter: Drafter, scheduler: Scheduler, options: LoadOptions
+    ) -> None:
+        layout = cache_layout(network, options, drafter.n_max)
         self.context = layout.context
         self.vocabulary = network.vocabulary
         self.causal = isinstance(network, Network)
-        self._chunk = layout.chunk
-        self._runner = Runner(network, scheduler, layout)
         self.scheduler = scheduler
-        self.guard = Guard("model", self._runner.close)
+        self.options = options
+        self.drafter = drafter
+        self._chunk = layout.chunk
+        self._runner = runner = Runner(network, PagedCache(scheduler, layout), drafter.tap)
+        drafter.start(scheduler, drafter.layout(layout))
+        self.seats = Seats(runner.cache, drafter, options.prefix_cache)
+        governor = Governor(drafter.n_min, drafter.n_max, options.back_off)
+        self.batcher = Batcher(Stepper(runner, self.seats, drafter, governor), self.seats)
+        self.guard = Guard("model", partial(_close, scheduler, runner, drafter))
+        self.turns = Turns(self.guard)
         weakref.finalize(self, self.guard.close).atexit = False
 
     def check(self) -> None:
@@ -69,16 +84,7 @@ class Engine:
         return self.check_ids(prompt, "The prompt")
 
     def logits(self, ids: list[int]) -> Array:
-        sequence, length = Tokens(ids), min(self._chunk, MAX_OUTPUTS)
-        logits = np.empty((len(ids), self.vocabulary), np.float32)
-        try:
-            for rows in np.split(logits, range(length, len(ids), length)):
-                rows[:] = self.guard.call(
-                    self._runner.step, [Chunk(sequence, len(rows), len(rows))]
-                )
-        finally:
-            self._runner.release(sequence)
-        return logits
+        return self._with_room(partial(self._logits, ids))
 
     def pooled(self, texts: Sequence[list[int]], pool: Pooling) -> list[Array]:
         """`pool` of each text's features. Short texts share a step, as many as memory allows."""
@@ -89,93 +95,98 @@ class Engine:
             lengths = np.cumsum([len(ids) for ids in batch])
             count = max(1, int(np.searchsorted(lengths, self._chunk, "right")))
             try:
-                vectors += self._pooled([Tokens(ids) for ids in batch[:count]], pool)
+                vectors += self._with_room(partial(self._pooled, batch[:count], pool))
             except OutOfMemoryError:
                 if not (most := count // 2):
                     raise
         return vectors
 
-    def _pooled(self, sequences: Sequence[Tokens], pool: Pooling) -> list[Array]:
+    def complete(self, requests: Sequence[Request]) -> list[Result]:
+        """If one fails, so do all."""
+        left = list(reversed(requests))
+
+        def settled() -> bool:
+            return bool(left[-1].done or left[-1].error)
+
+        try:
+            self._submit(requests)
+            while left:
+                while not settled():
+                    self.turns.unless(settled, self.batcher.step)
+                if error := left.pop().error:
+                    raise error
+        finally:
+            for request in left:
+                request.cancelled = True
+        return [result for request in requests if (result := request.pieces[-1].result)]
+
+    def stream(self, request: Request) -> Generator[Piece, None, None]:
+        def ready() -> bool:
+            return bool(request.pieces or request.error)
+
+        request.streams = True
+        try:
+            self._submit([request])
+            while True:
+                while not ready():
+                    self.turns.unless(ready, self.batcher.step)
+                if request.error and not request.pieces:
+                    raise request.error
+                yield (piece := request.pieces.popleft())
+                if piece.result:
+                    return
+        finally:
+            request.cancelled = True
+
+    def _submit(self, requests: Sequence[Request]) -> None:
+        caller = object()
+        for request in requests:
+            request.caller = caller
+        self.batcher.submit(requests)
+
+    def _logits(self, ids: list[int]) -> Array:
+        sequence, length = Tokens(ids), min(self._chunk, MAX_OUTPUTS)
+        logits = np.empty((len(ids), self.vocabulary), np.float32)
+        try:
+            for rows in np.split(logits, range(length, len(ids), length)):
+                chunk = Chunk(sequence, len(rows), len(rows))
+                rows[:] = self.turns.call(self._runner.run, [chunk])["logits"]
+        finally:
+            self._runner.cache.drop(sequence)
+        return logits
+
+    def _pooled(self, texts: Sequence[list[int]], pool: Pooling) -> list[Array]:
         """Of texts that fit in one step together, or of a longer one."""
-        first = sequences[0]
+        sequences, whole = [*map(Tokens, texts)], not self.causal
         vectors: list[Array] = []
         try:
-            while first.cached < len(first.ids):
-                chunks = [Chunk(s, min(len(s.ids) - s.cached, self._chunk), 0) for s in sequences]
-                rows = np.vstack([*vectors, self.guard.call(self._runner.features, chunks)])
+            while sequences[0].cached < len(texts[0]):
+                chunks = [
+                    Chunk(s, min(len(s.ids) - s.cached, self._chunk), 0, whole=whole)
+                    for s in sequences
+                ]
+                rows = np.vstack([*vectors, self.turns.call(self._runner.features, chunks)])
                 starts = np.cumsum([chunk.count for chunk in chunks[:-1]], dtype=int)
                 vectors = [pool(own) for own in np.split(rows, starts)]
         finally:
             for sequence in sequences:
-                self._runner.release(sequence)
+                self._runner.cache.drop(sequence)
         return vectors
 
-    def complete(self, requests: Sequence[Request]) -> list[Result]:
-        with contextlib.closing(self._steps(requests)) as steps:
-            for _ in steps:
-                pass
-        return [request.result() for request in requests]
-
-    def stream(self, request: Request) -> Generator[Piece, None, None]:
-        shown = 0
-        with contextlib.closing(self._steps([request])) as steps:
-            for _ in steps:
-                if not request.finish_reason and shown < len(request.pieces):
-                    shown += 1
-                    yield Piece(request.pieces[-1])
-        yield Piece("".join(request.pieces[shown:]), request.result())
-
-    def _steps(self, requests: Sequence[Request]) -> Generator[None, None, None]:
-        """Runs the requests together, pausing after each step. If memory runs out, half as many
-        go on, and read their tokens again, since a failed step may have changed their states."""
-        waiting = deque(request for request in requests if not request.finish_reason)
-        active: list[Request] = []
-        most = MAX_ACTIVE
+    def _with_room(self, work: Callable[[], T]) -> T:
+        """For work that is no request's. Earlier work may have left more than a fit counted on."""
         try:
-            while waiting or active:
-                while waiting and len(active) < most:
-                    active.append(waiting.popleft())
-                try:
-                    self._step(active)
-                except OutOfMemoryError:
-                    if not (most := len(active) // 2):
-                        raise
-                    while active:
-                        self._runner.release(active[-1].sequence)
-                        waiting.appendleft(active.pop())
-                for request in active:
-                    if request.finish_reason:
-                        self._runner.release(request.sequence)
-                active = [request for request in active if not request.finish_reason]
-                yield
-        finally:
-            for request in active:
-                self._runner.release(request.sequence)
+            return work()
+        except OutOfMemoryError:
+            self.turns.call(self.batcher.sweep)
+            if not self.turns.call(self.seats.give_back):
+                raise
+        return work()
 
-    def _step(self, active: Sequence[Request]) -> None:
-        """Requests come in order of arrival, so the ones that decode go first, and prompts fill
-        what room is left."""
-        started, room = time.perf_counter(), self._chunk
-        batch: list[tuple[Request, bool]] = []
-        chunks, select = [], True
-        for request in active:
-            if not room:
-                break
-            count = min(request.pending, room)
-            room -= count
-            samples = count == request.pending
-            select &= request.sampler.takes_candidates or not samples
-            chunks.append(Chunk(request.sequence, count, int(samples)))
-            batch.append((request, request.decoding))
-        outputs, row = self.guard.call(self._runner.run, chunks, select), 0
-        for request, _ in batch:
-            if not request.pending:
-                ids = outputs["ids"][row] if "ids" in outputs else None
-                request.advance(outputs["logits"][row], ids)
-                row += 1
-        seconds = time.perf_counter() - started
-        for request, decoding in batch:
-            if decoding:
-                request.decode_seconds += seconds
-            else:
-                request.prompt_seconds += seconds
+
+def _close(scheduler: Scheduler, runner: Runner, drafter: Drafter) -> None:
+    try:
+        scheduler.close()
+    finally:
+        runner.close()
+        drafter.close()

@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, Self, overload
+from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 import numpy as np
 
 from ferrule.engine.loop import Engine
-from ferrule.engine.options import GenerationOptions, parse
+from ferrule.engine.options import GenerationOptions, generation_options
 from ferrule.engine.pooling import pooling, unit
 from ferrule.engine.request import Request
 from ferrule.engine.results import Piece, Result
 from ferrule.errors import ContextError, InputError, ModelError
 from ferrule.ir import Array
 from ferrule.scheduler import Placement
-from ferrule.text import ChatTemplate, Tokenizer
+from ferrule.text import ChatTemplate, Replies, Tokenizer
 from ferrule.weights import Checkpoint
+
+if TYPE_CHECKING:
+    from ferrule.engine.saved import SavedStates
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
@@ -45,12 +49,14 @@ class ModelInfo:
 
 
 class Model:
-    """Made by `runtime.load`. Threads may share one: they take turns, a step at a time."""
+    """Made by `runtime.load`. Threads may share one: their requests run as one batch."""
 
     def __init__(self, checkpoint: Checkpoint, engine: Engine, fitted: Mapping[str, Any]) -> None:
         self._engine = engine
+        self._checkpoint: Checkpoint | None = checkpoint
         self.fitted = fitted
         """The load options that were chosen to fit the free memory. Empty if none had to be."""
+        self._saved: SavedStates | None = None
         self._tokenizer: Tokenizer | None = None
         try:
             self._tokenizer = Tokenizer(checkpoint.metadata)
@@ -86,7 +92,7 @@ class Model:
         self, prompt: Prompt, *, stream: bool = False, **options: Any
     ) -> Result | Iterator[Piece]:
         """Continues a text or a list of token ids, with no chat template."""
-        return self._answer(prompt, stream, options)
+        return self._answer(prompt, stream, self._options(options))
 
     @overload
     def chat(
@@ -100,14 +106,22 @@ class Model:
         self, messages: Messages, *, stream: bool = False, **options: Any
     ) -> Result | Iterator[Piece]:
         """Answers a conversation, laid out by the model's own chat template."""
-        self._require_decoder()
-        return self._answer(self._template.encode(messages), stream, options)
+        variables = options.pop("template_variables", None)
+        if not isinstance(variables := {} if variables is None else variables, Mapping):
+            raise InputError(f"template_variables must be a mapping, not {variables!r:.80}.")
+        for name in variables:
+            if not isinstance(name, str) or name in ("messages", "tools"):
+                raise InputError(f"template_variables cannot have the name {name!r:.80}.")
+        parsed = self._options(options)
+        tools: dict[str, Any] = {"tools": parsed.tools} if parsed.tools else {}
+        prompt = self._template.encode(messages, **variables, **tools)
+        return self._answer(prompt, stream, parsed, chat=True)
 
     def generate_batch(self, prompts: Sequence[Prompt], **options: Any) -> list[Result]:
         """Continues several prompts together, which is faster than one by one."""
         if isinstance(prompts, str) or not np.iterable(prompts):
             raise InputError("generate_batch takes a list of prompts; for one, use generate.")
-        return self._engine.complete(self._requests(prompts, options))
+        return self._engine.complete(self._requests(prompts, self._options(options)))
 
     def tokenize(
         self, text: str, add_special: bool = True, parse_special: bool = True
@@ -145,8 +159,17 @@ class Model:
         width = metadata.get(f"{self.info.architecture}.embedding_length", 0)
         return np.stack(vectors) if vectors else np.empty((0, width), np.float32)
 
+    def save_state(self, path: str | os.PathLike[str], prompt: Prompt) -> None:
+        """Writes what the model computes for a text or a list of token ids."""
+        self._saved_states().save(path, *self._encoded([prompt]))
+
+    def restore_state(self, path: str | os.PathLike[str]) -> list[int]:
+        """Puts a saved state in the prefix cache, and gives its token ids."""
+        return self._saved_states().restore(path)
+
     def close(self) -> None:
         """Frees the weights, the cache and the threads."""
+        self._checkpoint = self._saved = None
         self._engine.guard.close()
 
     def __enter__(self) -> Self:
@@ -164,23 +187,52 @@ class Model:
     def _template(self) -> ChatTemplate:
         return ChatTemplate(self.info.metadata, self._text(), self.info.context)
 
+    @cached_property
+    def _replies(self) -> Replies:
+        return Replies(self.info.metadata, self._text(), self.info.vocabulary)
+
+    def _saved_states(self) -> SavedStates:
+        from ferrule.engine.saved import SavedStates  # Most programs need none.
+
+        checkpoint = self._checkpoint
+        self._engine.check()
+        self._require_decoder()
+        assert checkpoint
+        saved = self._saved = self._saved or SavedStates(self._engine, checkpoint)
+        return saved
+
     def _answer(
-        self, prompt: Prompt, stream: bool, options: Mapping[str, Any]
+        self, prompt: Prompt, stream: bool, options: GenerationOptions, chat: bool = False
     ) -> Result | Iterator[Piece]:
-        requests = self._requests([prompt], options)
+        requests = self._requests([prompt], options, chat)
         return self._engine.stream(*requests) if stream else self._engine.complete(requests)[0]
 
-    def _requests(self, prompts: Sequence[Prompt], given: Mapping[str, Any]) -> list[Request]:
-        """All is checked here, so a stream fails when it is asked for, not when it is read."""
-        engine, options = self._engine, parse(GenerationOptions, given)
+    def _options(self, given: Mapping[str, Any]) -> GenerationOptions:
+        engine, tokenizer = self._engine, self._tokenizer
+        mode = engine.options.advanced_sampling_mode
+        options = generation_options(given, mode, engine.vocabulary)
         engine.check()
         self._require_decoder()
         engine.check_ids(options.logit_bias or (), "logit_bias")
-        tokenizer = self._text() if options.stop else self._tokenizer
         if tokenizer and tokenizer.suppressed:
             banned = {token: -np.inf for token in tokenizer.suppressed if token < engine.vocabulary}
             options = replace(options, logit_bias={**banned, **(options.logit_bias or {})})
-        return [Request(ids, options, tokenizer, engine.context) for ids in self._encoded(prompts)]
+        return options
+
+    def _requests(
+        self, prompts: Sequence[Prompt], options: GenerationOptions, chat: bool = False
+    ) -> list[Request]:
+        """All is checked here, so a stream fails when it is asked for, not when it is read."""
+        textual = self._tokenizer or options.stop or options.constrains
+        return [
+            Request(
+                ids,
+                options,
+                self._replies.start(ids, options, chat) if textual else None,
+                self._engine.context,
+            )
+            for ids in self._encoded(prompts)
+        ]
 
     def _encoded(self, prompts: Sequence[Prompt]) -> list[list[int]]:
         engine = self._engine

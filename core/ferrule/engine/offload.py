@@ -95,7 +95,7 @@ class Offload:
                 return current(pinned[name], split)
             if (layer := layer_of(name)) is not None:
                 moved = layer < split.experts and name in self.experts
-                return self._host() if moved else layers[layer]
+                return self._host() if moved else layers[min(layer, len(layers) - 1)]  # Or drafts.
             if name.startswith(("token_embd.", "output.", "output_norm.")):
                 # A tied table is both: looked up at one end, and multiplied by at the other.
                 return layers[0 if looked_up else -1]

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from typing import Any, TypeVar
@@ -15,6 +16,7 @@ from ferrule.errors import InputError
 from ferrule.ir.dtypes import WRITABLE
 from ferrule.ir.tensor import OPS
 from ferrule.plugin import DeviceOptions
+from ferrule.text import ReplyOptions
 
 MAX_THREADS = 1024
 MAX_CONTEXT = 1 << 24
@@ -23,6 +25,18 @@ MAX_CHUNK = 8192
 MAX_SEQUENCES = 1024
 _MAX_BIAS = 1e30
 """Leaves room in a float32 for the penalties."""
+
+MAX_DRAFT = 64
+MAX_LOGPROBS = 1024
+
+_DRAFTERS = "ngram", "ngram-mod", "mtp", "draft", "eagle3", "dflash"
+_SKIPPED = {
+    "full": {},
+    "no_topk": {"top_k": 0, "min_p": 0},
+    "no_topp": {"top_p": 1, "min_p": 0},
+    "no_topk_no_topp": {"top_k": 0, "top_p": 1, "min_p": 0},
+}
+"""The filters that each `advanced_sampling_mode` leaves out, with their neutral values."""
 
 KV_TYPES = {dtype.name: dtype for dtype in WRITABLE}
 
@@ -62,6 +76,15 @@ class LoadOptions(CompileOptions):
     sequences: int = 1
     kv_type: str = "f16"
     prefill_chunk: int = 512
+    prefix_cache: bool | int = True
+    speculate: str | None = None
+    draft: str | os.PathLike[str] | None = None
+    n_min: int = 0
+    n_max: int | None = None
+    p_min: float = 0.0
+    verify: str = "match"
+    back_off: bool = True
+    advanced_sampling_mode: str = "full"
     quantize: str | None = None
     progress: bool = False
 
@@ -81,28 +104,65 @@ class LoadOptions(CompileOptions):
         _integer(self, "context", 1, MAX_CONTEXT, optional=True)
         _integer(self, "prefill_chunk", 1, MAX_CHUNK)
         _flags(self, "fit", "progress")
-        kv_type = str(self.kv_type).lower()
-        _require(kv_type in KV_TYPES, "kv_type", self.kv_type, f"one of {', '.join(KV_TYPES)}")
-        object.__setattr__(self, "kv_type", kv_type)
+        _choice(self, "kv_type", KV_TYPES)
+        _choice(self, "advanced_sampling_mode", _SKIPPED)
+        limit = self.prefix_cache
+        if isinstance(limit, bool | np.bool_):
+            object.__setattr__(self, "prefix_cache", bool(limit))
+        else:
+            valid = isinstance(limit, Integral) and limit >= 0
+            _require(valid, "prefix_cache", limit, "True, False or a number of bytes")
+            object.__setattr__(self, "prefix_cache", int(limit))
+        self._check_speculation()
+
+    def _check_speculation(self) -> None:
+        if self.speculate is not None:
+            _choice(self, "speculate", _DRAFTERS)
+        kind, draft = self.speculate, self.draft
+        _require(
+            isinstance(draft, str | os.PathLike | None) and draft != "", "draft", draft, "a model"
+        )
+        if kind and (draft is None) != (kind in _DRAFTERS[:3]):
+            wanted = "takes no draft" if draft else "needs draft, the drafter's file"
+            raise InputError(f"speculate={kind!r} {wanted}.")
+        _integer(self, "n_max", 1, MAX_DRAFT, optional=True)
+        _integer(self, "n_min", 0, self.n_max or MAX_DRAFT)
+        _number(self, "p_min", 0, 1)
+        _choice(self, "verify", ("match", "rejection"))
+        _flags(self, "back_off")
+        for name in () if kind or draft else ("n_min", "n_max", "p_min", "verify"):
+            if getattr(self, name) != getattr(LoadOptions, name):
+                raise InputError(f"{name} is for speculation, so it needs speculate or draft.")
 
 
 @dataclass(frozen=True)
-class GenerationOptions:
+class GenerationOptions(ReplyOptions):
     max_tokens: int | None = None
     temperature: float = 0.8
     top_k: int = 40
     top_p: float = 0.95
     min_p: float = 0.05
     seed: int | None = None
-    stop: str | Sequence[str] | None = None
-    ignore_eos: bool = False
     repeat_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repeat_last_n: int = 64
     logit_bias: Mapping[int, float] | None = None
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+
+    @property
+    def constrains(self) -> bool:
+        """Whether a grammar or a budget may ever rule tokens out."""
+        rules = self.json_schema, self.regex, self.grammar, self.tools, self.reasoning_budget
+        return any(rule is not None for rule in rules)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("logprobs", "prompt_logprobs"):
+            if isinstance(flag := getattr(self, name), bool):
+                object.__setattr__(self, name, 0 if flag else None)
+            _integer(self, name, 0, MAX_LOGPROBS, optional=True)
         _integer(self, "max_tokens", 0, optional=True)
         _integer(self, "top_k", 0)
         _integer(self, "seed", 0, optional=True)
@@ -113,11 +173,6 @@ class GenerationOptions:
         _number(self, "repeat_penalty", 0.001, 1000)
         _number(self, "presence_penalty", -1000, 1000)
         _number(self, "frequency_penalty", -1000, 1000)
-        _flags(self, "ignore_eos")
-        if self.stop is not None:
-            _require(np.iterable(self.stop), "stop", self.stop, "a list of strings")
-            stops = [self.stop] if isinstance(self.stop, str | bytes) else list(self.stop)
-            object.__setattr__(self, "stop", stops)
         bias = {} if self.logit_bias is None else self.logit_bias
         _require(
             isinstance(bias, Mapping)
@@ -141,6 +196,25 @@ def parse(kind: type[Options], given: Mapping[str, Any]) -> Options:
     for name in given.keys() - known:
         raise InputError(f"There is no option {name!r} here. The options are: {', '.join(known)}.")
     return kind(**given)
+
+
+def generation_options(given: Mapping[str, Any], mode: str, vocabulary: int) -> GenerationOptions:
+    """A filter that the sampling mode skips is off by default, and may not be asked for."""
+    options = parse(GenerationOptions, {**_SKIPPED[mode], **given})
+    for name, neutral in _SKIPPED[mode].items():
+        value = getattr(options, name)
+        if value != neutral and not (name == "top_k" and value >= vocabulary):
+            raise InputError(
+                f"{name} is {value}, and the model is loaded with advanced_sampling_mode={mode!r}, "
+                "which skips it. Leave it out, or load with 'full'."
+            )
+    return options
+
+
+def _choice(options: object, name: str, choices: Collection[str]) -> None:
+    value = getattr(options, name)
+    _require(str(value).lower() in choices, name, value, f"one of {', '.join(choices)}")
+    object.__setattr__(options, name, str(value).lower())
 
 
 def _require(condition: bool, name: str, value: object, wanted: str) -> None:

@@ -1,83 +1,113 @@
-"""Hands out the entries of the cache's pools, and lengthens the pools when they run out."""
+"""Hands out the entries of a cache's pools, and lengthens the pools when they run out."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping
 
-import numpy as np
-
-from ferrule.engine.cache import PAGE_SIZE, STATES, CacheLayout, suffix, window_of
-from ferrule.ir import Array
+from ferrule.engine.cache import CacheLayout, holds_states, limit_of, window_of
+from ferrule.errors import OutOfMemoryError
 from ferrule.scheduler import Scheduler
 
 _FIRST_PAGES = 32
-_GONE = -1
+GONE = -1
 """In a sequence's list, a page that has fallen out of its window."""
 
 
 class Pages:
-    """For the pools that have the length `dim`. A recurrent state counts as one endless page."""
+    """For the pools that have the length `dim`. A recurrent state counts as a page.
 
-    def __init__(self, dim: str, layout: CacheLayout, scheduler: Scheduler) -> None:
-        self._dim = dim
-        self._window = window_of(dim)
-        self._layout = layout
+    A page may have several holders. Wherever Ctrl-C strikes, the worst that can come of it is a
+    page that is never freed.
+    """
+
+    def __init__(
+        self, dim: str, pools: Mapping[str, int], layout: CacheLayout, scheduler: Scheduler
+    ) -> None:
+        self.dim = dim
+        self.pools = dict(pools)
+        """The bytes of a page in each pool, by its name."""
+        self.window = window_of(dim)
+        self.recurrent = holds_states(dim)
+        self._own = layout.per_sequence(dim)
+        self.fitted = self.planned = self._own * layout.sequences
+        """What a fit counts on, and the length up to which it would rather grow than evict."""
+        self.evict: Callable[[Pages], bool] = lambda pages: False
+        """Drops something that is only kept for later. Says whether there was anything."""
         self._scheduler = scheduler
         self._free: list[int] = []
-        self._count = 0
-        self._least = min(_FIRST_PAGES, layout.per_sequence(dim))
+        self._holders: list[int] = []
+        self._refusal = ""
+        self._least = min(_FIRST_PAGES, self._own)
         self._lengthen(self._least)
 
-    def inputs(self, held: Sequence[list[int]], spans: Sequence[range]) -> dict[str, Array]:
-        """Gives each sequence room for its span of positions, and says where that is."""
-        if len(self._free) == self._count:
-            self._free.sort(reverse=True)  # The first go first, which leaves the most to trim.
-        if self._dim == STATES.name:
-            states = [self._reserve(pages, 1)[0] for pages in held]
-            return {"states": np.array(states, np.int32)}
-        table, slots = np.zeros((len(held), self._layout.pages_per_sequence), np.int32), []
-        for row, (pages, span) in enumerate(zip(held, spans, strict=True)):
-            if self._window:
-                self._forget(pages, (span.start - self._window + 1) // PAGE_SIZE)
-            self._reserve(pages, -(-span.stop // PAGE_SIZE))
-            table[row, : len(pages)] = pages
-            slots += [pages[at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE for at in span]
-        end = suffix(self._window)
-        return {f"page_table{end}": table, f"slots{end}": np.array(slots, np.int32)}
+    def __len__(self) -> int:
+        return len(self._holders)
 
-    def release(self, pages: Sequence[int]) -> None:
-        self._free.extend([page for page in reversed(pages) if page != _GONE])
+    @property
+    def nbytes(self) -> int:
+        """Of one page."""
+        return sum(self.pools.values())
+
+    @property
+    def held(self) -> int:
+        return len(self) - len(self._free)
+
+    def take(self) -> int:
+        if not self.held:
+            self._free.sort(reverse=True)  # The first go first, which leaves the most to trim.
+        while not self._free:
+            if (len(self) < self.planned and not self._refusal) or not self.evict(self):
+                self._grow()
+        page = self._free.pop()
+        self._holders[page] = 1
+        return page
+
+    def shared(self, page: int) -> bool:
+        return self._holders[page] > 1
+
+    def share(self, pages: Iterable[int]) -> None:
+        for page in pages:
+            if page != GONE:
+                self._holders[page] += 1
+
+    def release(self, pages: Iterable[int]) -> None:
+        for page in pages:
+            if page != GONE:
+                self._holders[page] -= 1
+                if not self._holders[page]:
+                    self._free.append(page)
 
     def trim(self) -> bool:
         """Gives back the memory after the last page in use. Says whether there was any."""
-        free = self._free[:]  # Another thread may add to it meanwhile.
-        count = max(self._least, 1 + max({*range(self._count)}.difference(free), default=0))
-        if count == self._count:
+        self._refusal = ""
+        count = max(self._least, 1 + max({*range(len(self))}.difference(self._free), default=0))
+        if count == len(self):
             return False
-        self._free[: len(free)] = [page for page in free if page < count]
-        self._count = count
-        self._scheduler.shrink(self._dim, count)
+        self._free = [page for page in self._free if page < count]
+        del self._holders[count:]
+        self._scheduler.shrink(self.dim, count)
         return True
 
-    def _forget(self, pages: list[int], count: int) -> None:
-        """Frees those of the first `count` that it still has."""
-        for index in reversed(range(count)):
-            if pages[index] == _GONE:
-                break
-            page, pages[index] = pages[index], _GONE
-            self._free.append(page)
-
-    def _reserve(self, pages: list[int], count: int) -> list[int]:
-        while len(pages) < count:
-            if not self._free:
-                # These stops bound what a lone sequence takes, and what those of a fit do.
-                own = self._layout.per_sequence(self._dim)
-                stops = own, own * self._layout.sequences, 2 * self._count
-                self._lengthen(min(stop for stop in stops if stop > self._count))
-            pages.append(self._free.pop())
-        return pages
+    def _grow(self) -> None:
+        """Growing copies the pools, so the steps are large, and one that has failed is not tried
+        again until memory is given back."""
+        if self._refusal:
+            raise OutOfMemoryError(self._refusal)
+        count = len(self)
+        # The first two stops bound what a lone sequence takes, and what those of a fit do.
+        stops = self._own, self.fitted, self.planned, 2 * count
+        wanted = min(stop for stop in stops if stop > count)
+        for length in sorted({wanted, min(wanted, count + 1 + count // 8)}, reverse=True):
+            try:
+                return self._lengthen(length)
+            except OutOfMemoryError as error:
+                refusal = str(error)
+        self._refusal = refusal
 
     def _lengthen(self, count: int) -> None:
-        self._scheduler.grow(self._dim, count)
-        added, self._count = range(self._count, count), count
+        if (count := min(count, limit_of(self.dim))) == len(self):
+            raise OutOfMemoryError(f"The cache can hold no more than {count:,} {self.dim}.")
+        self._scheduler.grow(self.dim, count, wary=count > self.fitted)
+        added = range(len(self), count)
+        self._holders += [0] * len(added)
         self._free.extend(reversed(added))

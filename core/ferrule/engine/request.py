@@ -2,67 +2,209 @@
 
 from __future__ import annotations
 
+from collections import deque
+
+import numpy as np
+
+from ferrule.engine.drafting.drafter import Draft
+from ferrule.engine.logprobs import Logprob, logprob
 from ferrule.engine.options import GenerationOptions
-from ferrule.engine.results import FinishReason, Result, Stats
-from ferrule.engine.runner import Tokens
-from ferrule.engine.sampler import Sampler
+from ferrule.engine.results import FinishReason, Piece, Result, Stats
+from ferrule.engine.sampler import Odds, Sampler
+from ferrule.engine.seat import Seat
 from ferrule.ir import Array
-from ferrule.text import TextStream, Tokenizer
+from ferrule.text import Delta, Reply
+
+_MOST_UNREAD = 16
+"""How many pieces a stream may get ahead of its reader, in the steps that others take."""
 
 
 class Request:
+    """Its caller reads `pieces`, `done` and `error`, and may set `cancelled` at any time. The rest
+    belongs to whoever takes a step."""
+
     def __init__(
-        self,
-        prompt: list[int],
-        options: GenerationOptions,
-        tokenizer: Tokenizer | None,
-        context: int,
+        self, prompt: list[int], options: GenerationOptions, reply: Reply | None, context: int
     ) -> None:
-        self.sequence = Tokens(prompt)
-        self.pieces: list[str] = []
+        self.ids = prompt
+        self.sampler = Sampler(options)
+        self.caller: object = None
+        self.streams = self.done = self.cancelled = False
+        self.pieces: deque[Piece] = deque()
+        self.error: Exception | None = None
+        self.seat: Seat | None = None
+        self.frugal = False
+        """Memory has run out under it, so it does without drafts and checkpoints."""
+        self.torn = False
+        """While a token is only partly taken."""
+        self._options = options
+        self._reply = reply
         self._prompt_tokens = len(prompt)
         self._limit = min(
             context, len(prompt) + (context if options.max_tokens is None else options.max_tokens)
         )
-        self.finish_reason: FinishReason | None = "length" if len(prompt) >= self._limit else None
-        self.sampler = Sampler(options)
-        self._stream = TextStream(tokenizer, options.stop or ()) if tokenizer else None
-        self._end_tokens = tokenizer.end_tokens if tokenizer and not options.ignore_eos else ()
-        self.prompt_seconds = self.decode_seconds = 0.0
+        self._deltas: list[Delta] = []
+        self._shown = self._shown_tokens = 0
+        self._logprobs: list[Logprob] = []
+        self._prompt_logprobs: list[Logprob] = []
+        self._cached_tokens: int | None = None
+        self._seconds = [0.0, 0.0]
+        self._drafted = self._accepted = 0
+        self._finish_reason: FinishReason | None = None
+        if not self.remaining and self.reusable == len(prompt) - 1:
+            self._finish("length")
+            self.deliver()
+
+    @property
+    def over(self) -> bool:
+        return bool(self._finish_reason or self.cancelled or self.error)
+
+    @property
+    def paused(self) -> bool:
+        return len(self.pieces) >= _MOST_UNREAD
+
+    @property
+    def remaining(self) -> int:
+        """The most tokens that it may still generate."""
+        return self._limit - len(self.ids)
 
     @property
     def pending(self) -> int:
         """How many of its tokens are not in the cache yet."""
-        return len(self.sequence.ids) - self.sequence.cached
+        return len(self.ids) - (self.seat.sequence.cached if self.seat else 0)
+
+    @property
+    def reusable(self) -> int:
+        """How many of its tokens, from the first, need no logits."""
+        scored = len(self._prompt_logprobs)
+        if self._options.prompt_logprobs is not None and scored < self._prompt_tokens - 1:
+            return scored
+        return len(self.ids) - 1
 
     @property
     def decoding(self) -> bool:
-        return len(self.sequence.ids) > self._prompt_tokens
+        """Whether it has nothing to read but what its last step gave."""
+        return bool(self.seat and self.seat.replying)
 
-    def advance(self, logits: Array, candidates: Array | None) -> None:
-        """`logits` are those of `candidates`, or with None, of every token."""
-        ids = self.sequence.ids
-        if candidates is None:
-            token = self.sampler.pick(logits, ids)
-        else:
-            token = self.sampler.pick_among(candidates, logits, ids)
-        if token in self._end_tokens:
-            return self._finish("stop")
-        ids.append(token)
-        if self._stream and (text := self._stream.push(token)):
-            self.pieces.append(text)
-        if self._stream and self._stream.stopped:
-            self._finish("stop")
-        elif len(ids) >= self._limit:
+    def sit(self, seat: Seat) -> None:
+        self.seat = seat
+        if self._cached_tokens is None:
+            self._cached_tokens = seat.sequence.cached
+
+    def takes_candidates(self, drafts: bool) -> bool:
+        """Whether the best few logits of each row will do. A draft may pass into a grammar."""
+        options, reply = self._options, self._reply
+        if options.logprobs is not None or self.reusable < len(self.ids) - 1:
+            return False
+        free = not reply or not (options.constrains if drafts else reply.restricts)
+        return free and self.sampler.takes_candidates
+
+    def advance(self, logits: Array, candidates: Array | None, draft: Draft) -> int:
+        """Takes a step's rows, of `candidates` or with None of every token, for as long as the
+        draft holds. Gives how many of its tokens did. As nothing here ever sees a token that is
+        then rejected, nothing has to be rolled back."""
+        first, accepted = 0, 0
+        while first < len(logits) and (scored := self.reusable) < len(self.ids) - 1:
+            top = self._options.prompt_logprobs or 0
+            self._prompt_logprobs.append(logprob(logits[first], self.ids[scored + 1], top))
+            first += 1
+        if not self.remaining and self.reusable == len(self.ids) - 1:
             self._finish("length")
+        self._drafted += len(draft.tokens)
+        for row in range(first, 0 if self._finish_reason else len(logits)):
+            guess = draft.tokens[accepted] if accepted < len(draft.tokens) else None
+            odds = draft.odds[accepted] if accepted < len(draft.odds) else None
+            if not self._take(
+                logits[row], None if candidates is None else candidates[row], guess, odds
+            ):
+                break
+            accepted += 1
+            if self._finish_reason:
+                break
+        self._accepted += accepted
+        return accepted
+
+    def spend(self, seconds: float, decoding: bool) -> None:
+        """Ends a step."""
+        self._seconds[decoding] += seconds
+        if self.streams and self._shown < len(self._deltas) and not self._finish_reason:
+            self.pieces.append(self._piece())
+
+    def deliver(self) -> None:
+        """Hands the result over, if there is one."""
+        if self._finish_reason and not (self.done or self.error):
+            self.pieces.append(self._piece(self._result(self._finish_reason)))
+            self.done = True
+
+    def _take(
+        self, logits: Array, candidates: Array | None, guess: int | None, odds: Odds | None
+    ) -> bool:
+        """Samples a token. Says whether it is the guess."""
+        reply, top = self._reply, self._options.logprobs
+        raw = None if top is None else logits.copy()
+        if reply and reply.restricts and (allowed := reply.allowed()) is not None:
+            logits[~allowed] = -np.inf
+        if odds is not None and guess is not None:
+            token = self.sampler.judge(logits, self.ids, candidates, guess, odds)
+        elif candidates is None:
+            token = self.sampler.pick(logits, self.ids)
+        else:
+            token = self.sampler.pick_among(candidates, logits, self.ids)
+        self.torn = True
+        if reply and (delta := reply.push(token)):
+            self._deltas.append(delta)
+        if reply and reply.ended:
+            self._finish("stop")
+        else:
+            self.ids.append(token)
+            if raw is not None:
+                self._logprobs.append(logprob(raw, token, top or 0))
+            if reply and reply.stopped:
+                self._finish("stop")
+            elif not self.remaining:
+                self._finish("length")
+        assert self.seat
+        self.seat.replying, self.torn = True, False
+        return token == guess
 
     def _finish(self, reason: FinishReason) -> None:
-        self.finish_reason = reason
-        if self._stream:
-            self.pieces.append(self._stream.flush())
+        if self._reply:
+            self._deltas.append(self._reply.flush())
+        calls = reason == "stop" and self._reply and self._reply.tool_calls
+        self._finish_reason = "tool_calls" if calls else reason
 
-    def result(self) -> Result:
-        assert self.finish_reason
-        stats = Stats(self._prompt_tokens, self.prompt_seconds, self.decode_seconds)
-        tokens = self.sequence.ids[self._prompt_tokens :]
-        return Result("".join(self.pieces), tokens, self.finish_reason, stats)
+    def _piece(self, result: Result | None = None) -> Piece:
+        deltas, self._shown = self._deltas[self._shown :], len(self._deltas)
+        first, self._shown_tokens = self._shown_tokens, len(self.ids) - self._prompt_tokens
+        tokens = self.ids[self._prompt_tokens + first :]
+        text, reasoning, calls = _joined(deltas)
+        return Piece(text, result, reasoning, calls, tokens, self._logprobs[first:])
+
+    def _result(self, reason: FinishReason) -> Result:
+        count, (prompt, decode) = self._prompt_tokens, self._seconds
+        stats = Stats(
+            count, prompt, decode, self._cached_tokens or 0, self._drafted, self._accepted
+        )
+        text, reasoning, _ = _joined(self._deltas)
+        calls = self._reply.tool_calls if self._reply else []
+        return Result(
+            text,
+            self.ids[count:],
+            reason,
+            stats,
+            reasoning,
+            calls,
+            self._logprobs,
+            self.ids[:count],
+            self._prompt_logprobs,
+        )
+
+
+def _joined(deltas: list[Delta]) -> Delta:
+    if len(deltas) == 1:
+        return deltas[0]
+    return Delta(
+        "".join(delta.text for delta in deltas),
+        "".join(delta.reasoning for delta in deltas),
+        tuple(call for delta in deltas for call in delta.tool_calls),
+    )

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
-FinishReason = Literal["stop", "length"]
+from ferrule.engine.logprobs import Logprob
+from ferrule.text import ToolCall, ToolCallPiece
+
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 @dataclass(frozen=True)
@@ -14,9 +17,11 @@ class Stats:
     prompt_seconds: float
     """Up to and including the choice of the first token."""
     decode_seconds: float
-    """For all later tokens. Time that a stream spends waiting to be read is not counted."""
+    """For all later tokens. Only the steps that it took part in are counted."""
     cached_tokens: int = 0
     """Prompt tokens that were not computed again."""
+    drafted: int = 0
+    accepted: int = 0
 
 
 @dataclass(frozen=True)
@@ -25,14 +30,25 @@ class Result:
     tokens: list[int]
     """All that were generated, those of a stop string too, but not an end-of-turn token."""
     finish_reason: FinishReason
-    """An end-of-turn token or a stop string is "stop"; `max_tokens` or a full context, "length"."""
+    """An end-of-turn token or a stop string is "stop", or after a call "tool_calls"; `max_tokens`
+    or a full context, "length"."""
     stats: Stats
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)
+    prompt: list[int] = field(default_factory=list, repr=False)
+    prompt_logprobs: list[Logprob] = field(default_factory=list, repr=False)
+    """Of every token of the prompt but the first."""
 
 
 @dataclass(frozen=True)
 class Piece:
-    """Part of a stream. The texts join up to the result's."""
+    """Part of a stream. Each field joins up to the result's."""
 
     text: str
     result: Result | None = None
     """On the last piece only."""
+    reasoning: str = ""
+    tool_calls: tuple[ToolCallPiece, ...] = ()
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)

@@ -20,6 +20,11 @@ from ferrule.ir import Array
 
 _COLUMNS = 1024
 _FEW = _COLUMNS // 4
+_VERDICT, _PROPOSAL = 1, 2
+"""What a draw is for, if not a pick."""
+
+Odds = tuple[Array, Array]
+"""A distribution: the tokens that are possible, and their probabilities."""
 
 _Candidates = tuple[list[int], list[float]] | tuple[Array, Array]
 """The ids that pass the filters, and the running sum of their weights."""
@@ -38,19 +43,55 @@ class Sampler:
         self._penalizes = options.repeat_last_n > 0 and (
             options.repeat_penalty != 1 or options.presence_penalty or options.frequency_penalty
         )
+        self.greedy = options.temperature == 0
         self.takes_candidates = self._reach() <= CANDIDATES
         """Whether `pick_among` is sure to give what `pick` would."""
 
     def pick(self, logits: Array, history: Sequence[int]) -> int:
         """The token that follows `history`. `logits` is changed."""
-        if len(self._biased):
-            logits[self._biased] += self._bias
-        if self._penalizes:
-            self._penalize(logits, history[-self._options.repeat_last_n :])
+        self._adjust(logits, history)
         return self._draw(logits, len(history))
 
     def pick_among(self, ids: Array, logits: Array, history: Sequence[int]) -> int:
         """`pick`, from the candidates alone: the best logits in order, the earliest of equals."""
+        ids, logits = self._adjusted_among(ids, logits, history)
+        return int(ids[self._draw(logits, len(history), whole=False)])
+
+    def propose(self, logits: Array, ids: Array | None, start: int, index: int) -> tuple[int, Odds]:
+        """Draws a token of the draft that starts at that position, apart from all other draws."""
+        odds = self._odds(logits, ids, start + index, whole=True)
+        return _drawn(*odds, self._uniform(start, _PROPOSAL + index)), odds
+
+    def judge(
+        self, logits: Array, history: Sequence[int], ids: Array | None, guess: int, odds: Odds
+    ) -> int:
+        """Rejection sampling: `guess`, which was drawn from `odds`, or another token, such that
+        each has the chance that it has in `pick`."""
+        if ids is None:
+            self._adjust(logits, history)
+        else:
+            ids, logits = self._adjusted_among(ids, logits, history)
+        (tokens, wanted), (offered, chances) = (
+            self._odds(logits, ids, len(history), whole=ids is None),
+            odds,
+        )
+        threshold = self._uniform(len(history), _VERDICT) * chances[offered == guess].sum()
+        if threshold < wanted[tokens == guess].sum():
+            return guess
+        _, ours, theirs = np.intersect1d(tokens, offered, assume_unique=True, return_indices=True)
+        excess = wanted.copy()
+        excess[ours] = np.maximum(wanted[ours] - chances[theirs], 0)
+        return _drawn(tokens, excess if excess.any() else wanted, self._uniform(len(history)))
+
+    def _adjust(self, logits: Array, history: Sequence[int]) -> None:
+        if len(self._biased):
+            logits[self._biased] += self._bias
+        if self._penalizes:
+            self._penalize(logits, history[-self._options.repeat_last_n :])
+
+    def _adjusted_among(
+        self, ids: Array, logits: Array, history: Sequence[int]
+    ) -> tuple[Array, Array]:
         if len(self._biased) or self._penalizes:
             by_id = ids.argsort()  # Lowering makes new ties, which also go to the earliest.
             ids, logits = ids[by_id], logits[by_id]
@@ -61,7 +102,13 @@ class Sampler:
             if self._penalizes:
                 recent = history[-self._options.repeat_last_n :]
                 self._penalize(logits, [places[token] for token in recent if token in places])
-        return int(ids[self._draw(logits, len(history), whole=False)])
+        return ids, logits
+
+    def _odds(self, logits: Array, ids: Array | None, position: int, whole: bool) -> Odds:
+        peak = self._checked(float(logits.max()), position)
+        places, bounds = self._candidates(logits, peak, whole)
+        tokens = np.asarray(places) if ids is None else ids[places]
+        return tokens, np.diff(bounds, prepend=0) / bounds[-1]
 
     def _reach(self) -> float:
         """How many of the best logits a pick can depend on. Each token that is lowered makes room
@@ -76,18 +123,22 @@ class Sampler:
     def _draw(self, logits: Array, position: int, whole: bool = True) -> int:
         """A place in `logits`, which are the `whole` vocabulary's or the candidates'."""
         best = int(logits.argmax())
-        peak = float(logits[best])
+        peak = self._checked(float(logits[best]), position)
+        if self.greedy:
+            return best
+        ids, bounds = self._candidates(logits, peak, whole)
+        return int(ids[bisect_right(bounds, self._uniform(position) * bounds[-1])])
+
+    def _checked(self, peak: float, position: int) -> float:
         if peak == -math.inf and len(self._biased):
-            raise InputError("logit_bias forbids every token.")
+            within = " that the grammar allows" * self._options.constrains
+            raise InputError(f"logit_bias forbids every token{within}.")
         if not math.isfinite(peak):
             raise ModelError(
                 f"The model's logits at position {position} are not finite. Its file may be "
                 "damaged, or its values too large for the cache: try kv_type='f32'."
             )
-        if self._options.temperature == 0:
-            return best
-        ids, bounds = self._candidates(logits, peak, whole)
-        return int(ids[bisect_right(bounds, self._uniform(position) * bounds[-1])])
+        return peak
 
     def _penalize(self, logits: Array, recent: Sequence[int]) -> None:
         options, counts = self._options, Counter(recent)
@@ -135,9 +186,15 @@ class Sampler:
         weights = [math.exp((found[token] - peak) / options.temperature) for token in best]
         return best, list(accumulate(weights))
 
-    def _uniform(self, position: int) -> float:
-        digest = hashlib.blake2b(struct.pack("<QQ", self._seed, position), digest_size=8).digest()
+    def _uniform(self, position: int, purpose: int = 0) -> float:
+        key = struct.pack("<QII", self._seed, position, purpose)
+        digest = hashlib.blake2b(key, digest_size=8).digest()
         return (int.from_bytes(digest, "little") >> 11) / 2**53
+
+
+def _drawn(tokens: Array, weights: Array, uniform: float) -> int:
+    bounds = weights.cumsum()
+    return int(tokens[bounds.searchsorted(uniform * bounds[-1], "right")])
 
 
 def _top_k_floor(logits: Array, k: int) -> float:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -14,10 +14,6 @@ from ferrule.engine.survey import Choice, Survey
 from ferrule.errors import BackendError
 from ferrule.ir import Graph
 from ferrule.plugin import DeviceInfo, GroupInfo, Need
-from ferrule.scheduler.needs import merged
-
-Companion = Callable[[int], Sequence[Need]]
-"""What is loaded beside a model, such as a draft model: its needs at a context."""
 
 LEAST_CONTEXT = 4096
 _CONTEXT_STEP = 256
@@ -26,9 +22,8 @@ _PATIENCE = 4
 
 
 class Search:
-    def __init__(self, survey: Survey, step: Graph, companions: Sequence[Companion]) -> None:
+    def __init__(self, survey: Survey, step: Graph) -> None:
         self._survey = survey
-        self._companions = companions
         self._forecast = Forecast(survey, step)
         self._wanted = survey.layout().context
         self._least = survey.options.context or min(self._wanted, LEAST_CONTEXT)
@@ -52,10 +47,8 @@ class Search:
                 return choice, self._measured[choice]
 
     def _measure(self, choice: Choice, every_plan: bool) -> None:
-        own = self._survey.needs(choice, every_plan)
-        others = [need for companion in self._companions for need in companion(choice.context)]
-        self._forecast.learn(choice, own, others)
-        self._measured[choice] = merged([*own, *others])
+        self._measured[choice] = self._survey.needs(choice, every_plan)
+        self._forecast.learn(choice, self._measured[choice])
         if every_plan:
             self._exact.add(choice)
 

@@ -20,12 +20,16 @@ class _Paging(NamedTuple):
 
 
 class PagedStep:
-    def __init__(self, tokens: Dim, sequences: Dim, layout: CacheLayout) -> None:
+    def __init__(self, tokens: Dim, sequences: Dim, layout: CacheLayout, runs: int = 0) -> None:
+        """`runs` is the most that its sequences are cut into, if that is more than one each."""
         self.tokens, self.positions, self._sequences, self._ends = (
             ir.input(name, [tokens], I32) for name in ("tokens", "positions", "sequences", "ends")
         )
         self.updates: list[Tensor] = []
+        self.exposed: dict[int, Tensor] = {}
         self._count = sequences
+        self._most_runs = max(runs, sequences.limit)
+        self._states = replace(STATES, name=layout.space + STATES.name)
         self._layout = layout
         self._pagings: dict[int, _Paging] = {}
         self._caches: dict[int, tuple[Tensor, Tensor, int]] = {}
@@ -34,6 +38,9 @@ class PagedStep:
     @cached_property
     def coordinates(self) -> Tensor:
         return self.positions.reshape(self.positions.shape[0], 1) + ir.constant([0, 0, 0])
+
+    def expose(self, layer: int, x: Tensor) -> None:
+        self.exposed[layer] = x
 
     def attend(
         self,
@@ -55,8 +62,8 @@ class PagedStep:
 
     def convolve(self, layer: int, x: Tensor, w: Tensor) -> Tensor:
         self._convolutions[layer] += 1
-        name = f"convolution.{layer}.{self._convolutions[layer]}"
-        pool = ir.state(name, [STATES, w.width - 1, x.width])
+        name = f"{self._layout.space}convolution.{layer}.{self._convolutions[layer]}"
+        pool = ir.state(name, [self._states, w.width - 1, x.width])
         taps = w if w.dtype is ir.F32 else ir.cast(w, dtype=ir.F32)
         pool, y = ir.causal_conv.apply([pool, *self._runs, x, taps], {})
         self.updates.append(pool)
@@ -64,22 +71,23 @@ class PagedStep:
 
     def delta_net(self, layer: int, *inputs: Tensor, eps: float) -> Tensor:
         q, _, v, *_ = inputs
-        pool = ir.state(f"delta.{layer}", [STATES, *q.shape[1:], v.width])
+        name = f"{self._layout.space}delta.{layer}"
+        pool = ir.state(name, [self._states, *q.shape[1:], v.width])
         pool, y = ir.delta_net.apply([pool, *self._runs, *inputs], {"eps": eps})
         self.updates.append(pool)
         return y
 
     @cached_property
     def _runs(self) -> tuple[Tensor, ...]:
-        """Each sequence is one run, which updates its state in place."""
-        states = ir.input("states", [self._count], I32)
-        return self._sequences, self.positions, states, states
+        count = Dim("runs", self._most_runs)
+        sources, targets = (ir.input(name, [count], I32) for name in ("sources", "targets"))
+        return ir.input("runs", self.tokens.shape, I32), self.positions, sources, targets
 
     def _paging(self, window: int) -> _Paging:
         if window not in self._pagings:
             end, width = suffix(window), self._layout.pages_per_sequence
             self._pagings[window] = _Paging(
-                replace(PAGES, name=PAGES.name + end),
+                replace(PAGES, name=self._layout.space + PAGES.name + end),
                 ir.input(f"slots{end}", self.tokens.shape, I32),
                 ir.input(f"page_table{end}", [self._count, width], I32),
             )
@@ -92,6 +100,7 @@ class PagedStep:
                 f"A {dtype} cache needs a head size that is a multiple of "
                 f"{dtype.block}, and this model's is {x.width}. Use kv_type='f16'."
             )
+        name = self._layout.space + name
         pool = ir.state(name, [paging.pages, x.shape[1], PAGE_SIZE, x.width], dtype)
         self.updates.append(ir.cache_write(pool, self._turned(x), paging.slots))
         return self.updates[-1]

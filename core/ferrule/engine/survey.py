@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ferrule.engine.cache import CacheLayout, cache_layout
 from ferrule.engine.devices import Devices
+from ferrule.engine.drafting.drafter import Drafter
 from ferrule.engine.graphs import can_select, step_graph
 from ferrule.engine.offload import Offload, Split
 from ferrule.engine.options import LoadOptions
@@ -27,12 +28,18 @@ class Survey:
     Its owner closes `scheduler`."""
 
     def __init__(
-        self, devices: Devices, network: Encoder, offload: Offload, options: LoadOptions
+        self,
+        devices: Devices,
+        network: Encoder,
+        drafter: Drafter,
+        offload: Offload,
+        options: LoadOptions,
     ) -> None:
         self.devices = devices
         self.offload = offload
         self.options = options
         self.network = network
+        self.drafter = drafter
         self._vacant: dict[str, Sequence[Need]] = {}
         # Free memory is not known yet, and matters only to which device is opened first.
         shares = devices.shares or [1] * len(devices.split)
@@ -44,7 +51,7 @@ class Survey:
 
     def layout(self, context: int | None = None) -> CacheLayout:
         """By default, at the context that the user or the model asks for."""
-        layout = cache_layout(self.network, self.options)
+        layout = cache_layout(self.network, self.options, self.drafter.n_max)
         return replace(layout, context=context) if context else layout
 
     def vacant(self, info: DeviceInfo) -> Sequence[Need]:
@@ -72,11 +79,15 @@ class Survey:
             largest = (max(key for key in keys if key[2] == selects) for selects in (False, True))
             keys = sorted({keys[0], *largest})
         graphs = [
-            step_graph(network, layout, tokens, rows, selects)
+            step_graph(network, layout, tokens, rows, selects, self.drafter.tap)
             for tokens, rows, selects in keys
             if not selects or can_select(network, layout, scheduler, rows)
         ]
-        return scheduler.needs(scheduler.outline(*graphs), layout.extents(graphs[0]))
+        extents, own = layout.extents(graphs[0]), self.drafter.layout(layout)
+        for graph in self.drafter.graphs(own, scheduler):
+            graphs.append(graph)
+            extents |= own.extents(graph)
+        return scheduler.needs(scheduler.outline(*graphs), extents)
 
     def settle(self, split: Split) -> None:
         """Readies the scheduler for plans."""

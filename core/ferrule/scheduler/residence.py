@@ -95,6 +95,14 @@ class Residence:
     def holds(self, name: str) -> bool:
         return name in self._pools
 
+    def read(self, name: str, offset: int, data: Array) -> None:
+        with self.blame.during(f"reading state {name}"):
+            self._pools[name].buffer.read(offset, data)
+
+    def write(self, name: str, offset: int, data: Array) -> None:
+        with self.blame.during(f"writing state {name}"):
+            self._pools[name].buffer.write(offset, data)
+
     def adopt_pool(self, name: str, source: Residence) -> None:
         """Copies a state from another device."""
         pool = source._pools[name]
@@ -105,9 +113,11 @@ class Residence:
         del self._pools[name]
 
     @contextlib.contextmanager
-    def growing(self, extents: Mapping[str, int]) -> Iterator[None]:
+    def growing(self, extents: Mapping[str, int], wary: bool = False) -> Iterator[None]:
         """Moves pools to larger buffers, one by one so that memory does not double. If this or
         another device then fails, they move back."""
+        if wary and self.info.host:
+            self._check_room(extents)
         before: dict[str, int] = {}
         try:
             for name in self._pools:
@@ -153,6 +163,13 @@ class Residence:
         if node.op.name in self._unfused:
             return True
         return node.op.name in FUSIONS and any(map(self._switched_off, parts(node)))
+
+    def _check_room(self, extents: Mapping[str, int]) -> None:
+        pools = self._pools.values()
+        added = sum(max(x.type.dtype.nbytes(x.type.resolve(extents)) - x.nbytes, 0) for x in pools)
+        if added and added > (free := self.free_memory()):
+            with self.blame.during(f"adding {added:,} bytes to its states"):
+                raise OutOfMemoryError(f"{free:,} are free")
 
     def _resize(self, name: str, nbytes: int) -> None:
         self._bindings.clear()

@@ -39,6 +39,8 @@ class Scheduler:
         """`info` is the main device. `advice` says what to do when a device is out of memory."""
         self.trace: Trace | None = None
         """While it is set, runs are timed into it."""
+        self.compiled = 0
+        """How many plans it has made."""
         self._registry = registry
         self._main = info
         self._options = options
@@ -128,6 +130,7 @@ class Scheduler:
             with self._watched():
                 self._plans[key] = self._compile(build())
             self._placements[key] = self._plans[key].placement
+            self.compiled += 1
         return self._plans[key]
 
     def run(self, plan: Plan, inputs: Mapping[str, Array]) -> dict[str, Array]:
@@ -139,17 +142,26 @@ class Scheduler:
             self._failed(error)
             raise
 
-    def grow(self, dim: str, extent: int) -> None:
+    def read_state(self, name: str, offset: int, data: Array) -> None:
+        with self._watched():
+            self._holder(name).read(name, offset, data)
+
+    def write_state(self, name: str, offset: int, data: Array) -> None:
+        with self._watched():
+            self._holder(name).write(name, offset, data)
+
+    def grow(self, dim: str, extent: int, wary: bool = False) -> None:
         """Lengthens the states whose first axis is `dim`, keeping their values and all plans.
 
-        A state that is never grown has the length of its limit.
+        A state that is never grown has the length of its limit. The host promises memory that it
+        does not have, so if `wary` it is held to what is free.
         """
         extents = {**self._pool_extents, dim: extent}
         with self._watched(), contextlib.ExitStack() as growth:
             if dim in self._pool_dims:
                 _check_extent(self._pool_dims[dim], extent)
             for residence in self._residences.values():
-                growth.enter_context(residence.growing(extents))
+                growth.enter_context(residence.growing(extents, wary))
         self._pool_extents = extents
 
     def shrink(self, dim: str, extent: int) -> None:
@@ -195,6 +207,9 @@ class Scheduler:
         unpin(error)
         if isinstance(error, DeviceLostError):
             self._lost = str(error)
+
+    def _holder(self, state: str) -> Residence:
+        return next(residence for residence in self._residences.values() if residence.holds(state))
 
     def _residence(self, info: DeviceInfo) -> Residence:
         if info not in self._residences:

@@ -7,18 +7,23 @@ import mmap
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
+import numpy as np
+
 from ferrule.errors import ModelError
-from ferrule.ir.dtypes import BY_GGUF_ID, WEIGHT_TYPES
+from ferrule.ir.dtypes import BY_GGUF_ID, I32, WEIGHT_TYPES
 from ferrule.ir.weight import Weight
 from ferrule.weights.checkpoint import Checkpoint
 from ferrule.weights.gguf_header import TensorEntry, parse_header
 from ferrule.weights.mapping import FETCH_AGAIN, expand_path, map_file
 
 _SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.I)
+_I64 = 27
+"""The type of a drafter's list of token ids."""
 
 
 def read_metadata(path: str | os.PathLike[str]) -> Mapping[str, Any]:
@@ -102,11 +107,16 @@ def _open_one(path: Path) -> Checkpoint:
     except ModelError:
         data.close()  # The traceback would keep it open for as long as the error is kept.
         raise
-    tensors = {weight.name: weight for weight in weights}
+    tensors = {
+        weight.name: _narrowed(weight) if entry.type_id == _I64 else weight
+        for entry, weight in zip(header.tensors, weights, strict=True)
+    }
     return Checkpoint(path, MappingProxyType(header.metadata), MappingProxyType(tensors))
 
 
 def _weight(entry: TensorEntry, data: mmap.mmap, data_start: int, path: Path) -> Weight:
+    if entry.type_id == _I64 and len(entry.shape) == 1:
+        entry = replace(entry, type_id=I32.gguf_id, shape=(*entry.shape, 2))
     dtype = BY_GGUF_ID.get(entry.type_id)
     if dtype is None:
         supported = ", ".join(known.name.upper() for known in WEIGHT_TYPES)
@@ -132,6 +142,12 @@ def _weight(entry: TensorEntry, data: mmap.mmap, data_start: int, path: Path) ->
             f"{len(data):,}. {FETCH_AGAIN}"
         )
     return Weight(entry.name, dtype, entry.shape, data, start)
+
+
+def _narrowed(halves: Weight) -> Weight:
+    """A number too large for an I32 becomes the largest that is not."""
+    values = halves.data.view(np.int64).clip(-(2**31), 2**31 - 1)
+    return Weight(halves.name, I32, values.shape, I32.encode(values))
 
 
 def _describe_type(type_id: int) -> str:

@@ -11,7 +11,8 @@ from typing import Any
 from ferrule.cli.explanation.report import Table, counted
 from ferrule.engine.cache import cache_layout
 from ferrule.engine.options import LoadOptions
-from ferrule.engine.runner import Chunk, Runner, Tokens
+from ferrule.engine.paged import Chunk, PagedCache, Tokens
+from ferrule.engine.runner import Runner
 from ferrule.ir import Array
 from ferrule.nn import Encoder, Network
 from ferrule.scheduler import Scheduler
@@ -32,7 +33,7 @@ class Step:
 def record(network: Encoder, scheduler: Scheduler, options: LoadOptions) -> list[Step]:
     """One full chunk of prompt and then greedy decoding, as far as the context has room."""
     layout = cache_layout(network, options)
-    runner = Runner(network, scheduler, layout)
+    runner = Runner(network, PagedCache(scheduler, layout))
     causal = isinstance(network, Network)
     decoded = min(DECODE_STEPS, layout.context // 2) if causal else 0
     prompt = min(layout.chunk, layout.context - decoded)
@@ -45,12 +46,12 @@ def record(network: Encoder, scheduler: Scheduler, options: LoadOptions) -> list
         for name, count in (("prefill", prompt), *[("decode", 1)] * decoded):
             trace = scheduler.trace = Trace()
             start = time.perf_counter()
-            found = advance([Chunk(sequence, count, 1)])
+            found = advance([Chunk(sequence, count, 1, whole=not causal)])
             steps.append(Step(name, count, start, time.perf_counter() - start, trace.spans))
             sequence.ids.append(
                 int(found["ids"][0, 0] if "ids" in found else found["logits"].argmax())
             )
-        runner.release(sequence)
+        runner.cache.release(sequence)
         return steps
 
     run()  # The first time also pays for page faults, the cache's growth and a driver's set-up.

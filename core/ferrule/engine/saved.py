@@ -1,0 +1,198 @@
+"""A sequence's state in a file.
+
+The file is a zip archive, whose checksums show damage. It has `state.json`, and for each pool a
+member with the sequence's pages in order, as every backend stores them. So a file from one backend
+opens on any other.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ferrule.engine.cache import PAGE_SIZE
+from ferrule.engine.loop import Engine
+from ferrule.engine.options import GenerationOptions
+from ferrule.engine.paged import Tokens, first_seen
+from ferrule.engine.pages import GONE, Pages
+from ferrule.engine.request import Request
+from ferrule.engine.seat import Seat
+from ferrule.errors import InputError
+from ferrule.weights import Checkpoint
+from ferrule.weights.replacing import replacing
+
+_FORMAT, _VERSION = "ferrule-state", 1
+_HEADER = "state.json"
+_DAMAGE = zipfile.BadZipFile, zlib.error, KeyError, EOFError, ValueError, RuntimeError
+
+
+class SavedStates:
+    def __init__(self, engine: Engine, checkpoint: Checkpoint) -> None:
+        """It keeps the checkpoint's files mapped."""
+        self._engine = engine
+        self._seats = engine.seats
+        self._checkpoint = checkpoint
+
+    def save(self, path: str | os.PathLike[str], ids: list[int]) -> None:
+        engine, length = self._engine, self._length(ids)
+        if _is_other_file(destination := _path(path)):
+            raise InputError(f"{path} exists and is no saved state, so it is left as it is.")
+        header = {"format": _FORMAT, "version": _VERSION, **self._identity, "tokens": ids}
+        request = Request(ids[: length + 1], GenerationOptions(max_tokens=1), None, length + 2)
+
+        def write() -> None:
+            """All in one turn, so that nothing evicts the pages first."""
+            engine.batcher.submit([request])
+            while not request.over:
+                engine.batcher.step()
+            if request.error:
+                raise request.error
+            with self._seats.borrowed(ids, length) as seat:
+                if seat.sequence.cached < length:
+                    raise self._no_room(length)
+                self._write(destination, header, seat)
+
+        try:
+            engine.turns.call(write)
+        finally:
+            request.cancelled = True
+
+    def restore(self, path: str | os.PathLike[str]) -> list[int]:
+        self._engine.check()
+        try:
+            with zipfile.ZipFile(_path(path)) as archive:
+                with archive.open(_HEADER) as member:
+                    header = json.loads(member.read(16 * self._engine.context + (1 << 24)))
+                ids = self._checked(header, path)
+                self._engine.turns.call(self._read, archive, ids, self._length(ids))
+        except InputError:
+            raise
+        except (OSError, *_DAMAGE) as error:
+            if isinstance(error, OSError) and error.filename:
+                raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+            raise InputError(f"{path} is damaged, or is no saved state: {error}.") from None
+        return ids
+
+    @cached_property
+    def _identity(self) -> dict[str, Any]:
+        drafter = self._engine.drafter
+        return {
+            "model": _digest(self._checkpoint),
+            "kv_type": self._engine.options.kv_type,
+            "drafter": drafter.checkpoint and drafter.cache and _digest(drafter.checkpoint),
+        }
+
+    def _length(self, ids: list[int]) -> int:
+        """Whole pages are kept, with a token left to give logits."""
+        self._engine.check()
+        length = (len(ids) - 1) // PAGE_SIZE * PAGE_SIZE
+        if self._seats.prefixes.cost(length) > self._seats.prefixes.limit:
+            raise self._no_room(length)
+        return length
+
+    def _no_room(self, length: int) -> InputError:
+        prefixes = self._seats.prefixes
+        return InputError(
+            f"The state takes {prefixes.cost(length):,} bytes of the prefix cache, whose limit is "
+            f"{prefixes.limit:,}, with the running sequences. Load with a larger prefix_cache."
+        )
+
+    def _checked(self, header: object, path: object) -> list[int]:
+        if not isinstance(header, dict) or header.get("format") != _FORMAT:
+            raise InputError(f"{path} is no saved state.")
+        if (version := header.get("version")) != _VERSION:
+            raise InputError(f"{path} has format version {version!r:.20}. Upgrade Ferrule.")
+        if header["model"] != self._identity["model"]:
+            raise InputError(f"{path} was saved from another model than {self._checkpoint.path}.")
+        if header["kv_type"] != self._identity["kv_type"]:
+            raise InputError(
+                f"{path} needs the model loaded with kv_type={header['kv_type']!r:.9}."
+            )
+        if self._identity["drafter"] not in (None, header["drafter"]):
+            raise InputError(f"{path} was saved without this drafter. Load the model as it was.")
+        return self._engine.check_prompt(header["tokens"])
+
+    def _write(self, path: Path, header: Mapping[str, Any], seat: Seat) -> None:
+        length, scheduler = seat.sequence.cached, self._engine.scheduler
+        nbytes = self._seats.prefixes.cost(length)
+        with replacing(path, nbytes) as file, zipfile.ZipFile(file, "w") as archive:
+            archive.writestr(_HEADER, json.dumps(header))
+            for sequence, pages in self._parts(seat, length):
+                own = [sequence.states[length]] if pages.recurrent else sequence.pages[pages]
+                for name, size in pages.pools.items():
+                    with archive.open(name, "w", force_zip64=True) as member:
+                        data = np.empty(size, np.uint8)
+                        for page in own[0 if pages.recurrent else first_seen(pages, length) :]:
+                            scheduler.read_state(name, page * size, data)
+                            member.write(data.data)
+
+    def _read(self, archive: zipfile.ZipFile, ids: list[int], length: int) -> None:
+        """The pages are shown to other sequences only once all have proved sound."""
+        self._engine.batcher.sweep()
+        with self._seats.borrowed(ids, 0) as seat:
+            for sequence, pages in self._parts(seat, length):
+                own = _reserved(sequence, pages, length)
+                for name, size in pages.pools.items():
+                    if archive.getinfo(name).file_size != size * len(own):
+                        raise ValueError(f"its {name} has the wrong size")
+                    with archive.open(name) as member:
+                        for page in own:
+                            data = np.frombuffer(member.read(size), np.uint8).reshape(size)
+                            self._engine.scheduler.write_state(name, page * size, data)
+                sequence.cached = length
+            seat.marks = [length]
+            self._seats.keep(seat)
+            if seat.lease.node.length < length:
+                raise self._no_room(length)
+
+    def _parts(self, seat: Seat, length: int) -> Iterator[tuple[Tokens, Pages]]:
+        for cache, sequence in zip(self._seats.caches, seat.lease.sequences, strict=True):
+            yield from ((sequence, pages) for pages in cache.pages if length)
+
+
+def _reserved(sequence: Tokens, pages: Pages, length: int) -> list[int]:
+    if pages.recurrent:
+        return [sequence.states.setdefault(length, pages.take())]
+    first = first_seen(pages, length)
+    own = sequence.pages[pages] = [GONE] * first
+    own.extend(pages.take() for _ in range(first, length // PAGE_SIZE))
+    return own[first:]
+
+
+def _path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike) or "\0" in str(path) or not Path(path).name:
+        raise InputError(f"The path must name a file, not {path!r:.80}.")
+    return Path(path).expanduser()
+
+
+def _is_other_file(path: Path) -> bool:
+    """Such as a model, named by mistake. An empty file or a damaged state may be replaced."""
+    try:
+        if not path.is_file():
+            return path.exists()
+        with path.open("rb") as file:
+            return (start := file.read(40)) != b"" and not start.endswith(_HEADER.encode())
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def _digest(checkpoint: Checkpoint) -> str:
+    """Of every byte of its weights, and of the settings that say how they are used."""
+    metadata = checkpoint.metadata
+    prefix = f"{metadata['general.architecture']}."
+    settings = {key: value for key, value in metadata.items() if key.startswith(prefix)}
+    digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode())
+    for name, weight in sorted(checkpoint.tensors.items()):
+        digest.update(json.dumps([name, weight.dtype.name, weight.shape]).encode())
+        digest.update(weight.data.data)
+        weight.evict()
+    return digest.hexdigest()

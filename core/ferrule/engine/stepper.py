@@ -1,0 +1,160 @@
+"""One step of a batch: drafts, the run, the verdicts, and what is kept."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ferrule.engine.cache import PAGE_SIZE
+from ferrule.engine.drafting.drafter import NO_DRAFT, Draft, Drafter
+from ferrule.engine.drafting.governor import Governor
+from ferrule.engine.paged import Chunk
+from ferrule.engine.request import Request
+from ferrule.engine.runner import MAX_OUTPUTS, Runner
+from ferrule.engine.seat import Seat, Seats
+from ferrule.errors import InputError, ModelError
+from ferrule.ir import Array
+
+
+@dataclass(slots=True)
+class _Part:
+    """A request's share of a step."""
+
+    request: Request
+    seat: Seat
+    start: int
+    chunk: Chunk
+    decoding: bool
+    draft: Draft = NO_DRAFT
+
+
+class Stepper:
+    def __init__(self, runner: Runner, seats: Seats, drafter: Drafter, governor: Governor) -> None:
+        self._runner = runner
+        self._cache = runner.cache
+        self._seats = seats
+        self._drafter = drafter
+        self._governor = governor
+
+    def step(self, batch: Sequence[Request]) -> None:
+        """Of as many as there is room for, in order."""
+        started, plans = time.perf_counter(), self._cache.scheduler.compiled
+        if not (parts := self._parts(batch)):
+            return
+        # A prompt keeps the device busy as it is, and would spoil the governor's timings.
+        governed = bool(self._drafter.n_max) and all(part.decoding for part in parts)
+        plain = all(part.chunk.count == 1 for part in parts)
+        if self._drafter.n_max and self._governor.allows(len(parts) if governed else 0):
+            self._draft(parts)
+        drafted = time.perf_counter()
+        select = True
+        for part in parts:
+            select &= self._mark(part)
+        outputs = self._runner.run([part.chunk for part in parts], select)
+        accepted = self._commit(parts, outputs)
+        if governed and plans == self._cache.scheduler.compiled:
+            plain &= not any(part.draft.tokens for part in parts)
+            seconds = drafted - started, time.perf_counter() - drafted
+            self._governor.record(len(parts), *seconds, None if plain else accepted)
+        self._keep(parts)
+        spent = time.perf_counter() - started
+        for part in parts:
+            part.request.spend(spent, part.decoding)
+
+    def _parts(self, batch: Sequence[Request]) -> list[_Part]:
+        """Only the last may have more to read, as a plan counts on."""
+        parts, room, rows = [], self._cache.layout.chunk, MAX_OUTPUTS
+        for request in batch:
+            if not request.seat:
+                request.sit(self._seats.take(request.ids, request.reusable))
+                self._governor.restart()
+            assert request.seat
+            sequence = request.seat.sequence
+            unwanted = request.reusable - sequence.cached
+            count = min(len(sequence.ids) - sequence.cached, room, unwanted + rows)
+            chunk = Chunk(sequence, count, max(count - unwanted, 0))
+            parts.append(_Part(request, request.seat, sequence.cached, chunk, request.decoding))
+            room, rows = room - count, rows - chunk.outputs
+            if not (room and rows):
+                break
+        return parts
+
+    def _draft(self, parts: Sequence[_Part]) -> None:
+        room = min(
+            self._cache.layout.chunk - sum(part.chunk.count for part in parts),
+            MAX_OUTPUTS - sum(part.chunk.outputs for part in parts),
+        )
+        drafter, asks = self._drafter, {}
+        able = [part for part in parts if part.decoding and not part.request.frugal]
+        for index, part in enumerate(able):
+            most = min(part.request.remaining - 1, -(-room // (len(able) - index)))
+            length = min(self._governor.length(part.seat.reach), most)
+            if length >= max(drafter.n_min, 1):
+                asks[index] = drafter.ask(part.seat.track, length, part.request.sampler)
+                room -= length
+        if asks:
+            for index in asks:
+                able[index].seat.busy = True
+            drafter.draft([*asks.values()])
+        for index, ask in asks.items():
+            part = able[index]
+            if len(ask.tokens) >= max(drafter.n_min, 1):
+                part.draft, chunk = Draft(ask.tokens, ask.odds), part.chunk
+                chunk.tokens = chunk.sequence.ids[part.start :] + ask.tokens
+                chunk.count, chunk.outputs = len(chunk.tokens), 1 + len(ask.tokens)
+
+    def _mark(self, part: _Part) -> bool:
+        """Says where its recurrent states are kept, and gives whether candidates will do."""
+        seat, chunk, request = part.seat, part.chunk, part.request
+        stop = part.start + chunk.count
+        if stop // PAGE_SIZE > part.start // PAGE_SIZE and not request.frugal:
+            chunk.marks = seat.marks = self._seats.prefixes.marks(seat.lease, part.start, stop)
+        if part.draft.tokens:
+            # A draft that fails past the last snapshot goes back to that, and reads the rest again.
+            snapshots = range(len(request.ids), stop)[: self._cache.layout.snapshots]
+            chunk.marks = sorted({*chunk.marks, *snapshots})
+        return not chunk.outputs or request.takes_candidates(bool(part.draft.tokens))
+
+    def _commit(self, parts: Sequence[_Part], outputs: dict[str, Array]) -> int:
+        """Gives how many drafted tokens were accepted."""
+        logits, ids, tapped = outputs["logits"], outputs.get("ids"), outputs.get("tapped")
+        row = first = total = 0
+        for part in parts:
+            part.seat.busy = True
+        for part in parts:
+            request, seat, chunk, drafted = part.request, part.seat, part.chunk, part.draft.tokens
+            rows, valid = slice(row, row + chunk.outputs), chunk.count - len(drafted)
+            if chunk.outputs:
+                try:
+                    accepted = request.advance(
+                        logits[rows], None if ids is None else ids[rows], part.draft
+                    )
+                except (InputError, ModelError) as error:
+                    request.error, accepted = error, 0
+                valid, total = (
+                    min(valid + accepted, len(request.ids) - part.start),
+                    total + accepted,
+                )
+                if drafted:
+                    self._cache.rewind(seat.sequence, part.start + valid)
+                    seat.reach = self._governor.next_length(seat.reach, len(drafted), accepted)
+            if self._drafter.n_max:
+                features = None if tapped is None else tapped[first : first + valid]
+                self._drafter.observe(seat.track, range(part.start, part.start + valid), features)
+            row, first = rows.stop, first + chunk.count
+        return total
+
+    def _keep(self, parts: Sequence[_Part]) -> None:
+        filled = [
+            p.seat for p in parts if p.seat.sequence.cached // PAGE_SIZE > p.start // PAGE_SIZE
+        ]
+        if filled:
+            self._drafter.settle(
+                [(seat.track, seat.sequence.cached, seat.marks) for seat in filled]
+            )
+        for seat in filled:
+            self._seats.keep(seat)
+        for part in parts:
+            self._seats.unmark(part.seat)
+            part.seat.busy, part.seat.marks = False, ()
