@@ -118,5 +118,10 @@ class Stack(Decoder):
     def hidden(self, x: Tensor, step: Step) -> Tensor:
         rotate = self.rope.at(step)
         for layer in range(self.cfg.layers):
+            step.expose(layer, x)
             x = self.block(x, self.w.blk[layer], self.cfg, step, rotate, layer)
         return x
+
+    def extra_block(self, x: Tensor, w: Weights, step: Step) -> Tensor:
+        """That of an MTP head."""
+        return self.block(x, w, self.cfg, step, self.rope.at(step), self.cfg.layers)

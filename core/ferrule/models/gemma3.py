@@ -51,6 +51,7 @@ class Gemma3(Decoder):
         whole = View(self.rope.at(step), self.scale, 0)
         sliding = View(self.sliding_rope.at(step), self.scale, self.window)
         for layer in range(self.cfg.layers):
+            step.expose(layer, x)
             view = sliding if self.window and self.slides(layer) else whole
             x = block(x, self.w.blk[layer], self.cfg, step, view, layer)
         return x

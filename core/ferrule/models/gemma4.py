@@ -97,6 +97,7 @@ class Gemma4(Decoder):
         rotations = self.rope.at(step), self.sliding_rope.at(step)
         sources: dict[bool, int] = {}
         for layer in range(self.cfg.layers):
+            step.expose(layer, x)
             w, slides = self.w.blk[layer], self.slides(layer)
             cfg = Config.read(self.settings.at(layer))
             if slides:

@@ -32,6 +32,7 @@ class GptOss(Decoder):
     def hidden(self, x: Tensor, step: Step) -> Tensor:
         cfg, rotate = self.cfg, self.rope.at(step)
         for layer in range(cfg.layers):
+            step.expose(layer, x)
             w, window = self.w.blk[layer], self.window if self.slides(layer) else 0
             stacks = w.ffn_gate_exps, w.ffn_up_exps, w.ffn_down_exps
             for biased in (*projections(w, cfg), w.attn_output, w.ffn_gate_inp, *stacks):

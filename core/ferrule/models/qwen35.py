@@ -102,6 +102,7 @@ class Qwen35(Decoder):
     def hidden(self, x: Tensor, step: Step) -> Tensor:
         cfg, rotate = self.cfg, self.rope.at(step)
         for layer in range(cfg.layers):
+            step.expose(layer, x)
             w = self.w.blk[layer]
             normed = nn.rms_norm(x, w.attn_norm, cfg.eps)
             if self.recurs(layer):
@@ -110,3 +111,9 @@ class Qwen35(Decoder):
                 x = x + attention(normed, w, cfg, step, rotate, layer)
             x = add_feed_forward(x, w, cfg)
         return x
+
+    def extra_block(self, x: Tensor, w: Weights, step: Step) -> Tensor:
+        """That of an MTP head, which has attention whatever the pattern says."""
+        cfg, normed = self.cfg, nn.rms_norm(x, w.attn_norm, self.cfg.eps)
+        x = x + attention(normed, w, cfg, step, self.rope.at(step), cfg.layers)
+        return add_feed_forward(x, w, cfg)

@@ -9,7 +9,7 @@ from typing import Any
 
 from ferrule import ir
 from ferrule.errors import ModelError
-from ferrule.ir import Tensor, Weight
+from ferrule.ir import Array, Tensor, Weight
 from ferrule.nn.scales import check_scale
 
 _MAX_COUNT = 1 << 24
@@ -143,6 +143,15 @@ class Weights:
 
     def bias(self, *shape: int) -> Tensor | None:
         return self.like(self).tensor("bias", *shape) if self.has("bias") else None
+
+    def integers(self, name: str) -> Array:
+        """A list that the host reads, and no graph."""
+        self.require(name)
+        stored = self._stored[name := self._path + name]
+        if stored.dtype is not ir.I32 or len(stored.shape) != 1 or not stored.nbytes:
+            raise ModelError(f"its tensor {name} must be a list of integers")
+        self._used[name] = ir.constant(stored)
+        return stored.values().copy()
 
     def like(self, other: Weights) -> Weights:
         """Where a length is taken from `other`, so that an error in it names both."""

@@ -22,6 +22,9 @@ class Step(Protocol):
     def coordinates(self) -> Tensor:
         """i32[tokens, 3]: time, height and width. In text, each is the position."""
 
+    def expose(self, layer: int, x: Tensor) -> None:
+        """Names a layer's input, for a drafter to read. If none does, it costs nothing."""
+
     def attend(
         self,
         layer: int,
