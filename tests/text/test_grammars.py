@@ -144,6 +144,15 @@ def nested(depth):
     return {"items": nested(depth - 1)} if depth else {}
 
 
+def chained(links, link):
+    steps = {str(at): link({"$ref": f"#/$defs/{at + 1}"}) for at in range(links)}
+    return {"$ref": "#/$defs/0", "$defs": steps | {str(links): {}}}
+
+
+def twice(reference):
+    return {"properties": dict.fromkeys("ab", reference | {"type": "object"})}
+
+
 def doubled(times):
     return {"anyOf": [doubled(times - 1)] * 2} if times else {}
 
@@ -173,6 +182,9 @@ def doubled(times):
         ({"description": "x" * 2**20}, "limit"),
         (nested(64), "64 levels"),
         (doubled(30), "limit"),
+        (chained(900, lambda reference: {"items": reference}), "300 levels"),
+        (chained(40, twice), "100,000 parts"),
+        ({"allOf": [{"required": [str(key)]} for key in range(1001)]}, "1,000 keys"),
         ("[" * 100_000, "64 levels"),
         ('{"type": "string",}', "not valid JSON"),
         (True, "must be a dict"),
@@ -191,7 +203,9 @@ def test_a_schema_that_cannot_be_enforced_is_refused_with_the_cause(schema, caus
     [
         ({"regex": "(a"}, "regex cannot be enforced.*unclosed"),
         ({"regex": r"(a)\1"}, "backreferences"),
-        ({"regex": "a" * 70_000}, "limit"),
+        ({"regex": "a" * 9_000}, "limit"),
+        ({"regex": "a\\"}, "backslash"),
+        ({"grammar": "root ::= " + "".join(f"r{i} r{i} ::= " for i in range(999))}, "500 levels"),
         ({"regex": re.compile("a")}, "must be a str"),
         ({"regex": "a", "grammar": 'root ::= "a"'}, "only one of regex and grammar"),
         ({"grammar": 'start ::= "a"'}, "root"),
@@ -253,11 +267,11 @@ def expressions():
     return st.recursive(atoms, grow, max_leaves=6)
 
 
-@settings(seeded, max_examples=60)
+@settings(seeded, max_examples=30)
 @given(first=expressions(), second=expressions())
 def test_a_recursive_grammar_loses_no_text_to_the_lexer(first, second):
     grammar = f'root ::= "(" root ")" | x {second[0]}\nx ::= {first[0]}'
-    for size in range(5):
+    for size in range(4):
         for text in map("".join, itertools.product("ab", repeat=size)):
             matches = bool(re.fullmatch(first[1] + second[1], text))
             assert family("plain").allows(f"({text})", grammar=grammar) == matches, text

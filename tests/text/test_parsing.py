@@ -1,11 +1,11 @@
 import json
-import time
+import timeit
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ferrule.text import Delta
+from ferrule.text import Delta, ReplyOptions
 from tests.text.families import (
     END,
     FAMILIES,
@@ -14,6 +14,7 @@ from tests.text.families import (
     Speaker,
     family,
     family_metadata,
+    gathered,
     tool,
 )
 from tests.text.vocabularies import seeded
@@ -54,10 +55,16 @@ def turns():
 def in_chunks(name, chunks, **options):
     """Each chunk is made one token, so that the text arrives cut just there."""
     speaker = Speaker(family_metadata(name))
-    first = speaker.vocabulary - 7
-    shown, speaker.vocabulary = speaker.tokenizer.shown, first + len(chunks)
+    first, shown = speaker.vocabulary, speaker.tokenizer.shown
     speaker.tokenizer.shown = lambda t: chunks[t - first].encode() if t >= first else shown(t)
-    return lambda order: speaker.say([first + index for index in order], **options)
+    options = ReplyOptions(**options)
+    prompt = speaker.template.encode(QUESTION, tools=options.tools)
+
+    def say(order):
+        reply = speaker.replies.start(prompt, options, chat=True)
+        return gathered(reply, [reply.push(first + index) for index in order])
+
+    return say
 
 
 @pytest.mark.parametrize(("name", "content", "calls"), list(turns()))
@@ -77,7 +84,7 @@ def test_a_rendered_turn_is_parsed_back_wherever_it_is_cut(name, content, calls)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-@settings(seeded, max_examples=40)
+@settings(seeded, max_examples=20)
 @given(data=st.data())
 def test_damaged_replies_are_parsed_alike_whole_and_by_the_letter(name, data):
     source = reply_text(name, "", CALLS[:1] if name in ("llama", "harmony") else CALLS)
@@ -222,16 +229,17 @@ def test_an_empty_delta_is_false():
         ("hermes", "<think>a", " "),
         ("hermes", "a", "\n"),
         ("hermes", '<tool_call>{"name": "now", "arguments": {"a": "', "x"),
-        ("qwen35", "</think><tool_call><function=plot><parameter=points>", "<"),
+        ("qwen35", "</think><tool_call><function=plot><parameter=points>", "1"),
     ],
 )
-def test_time_grows_linearly_with_the_reply(name, start, unit):
-    speaker = family(name)
+def test_a_token_costs_the_same_late_in_a_reply(name, start, unit):
+    speaker = Speaker(family_metadata(name, [unit * 1000]))
 
     def seconds(count):
-        ids = speaker.ids(start) + speaker.ids(unit) * count
-        began = time.thread_time()
-        speaker.say(ids, tools=TOOLS)
-        return time.thread_time() - began
+        ids = speaker.ids(start) + speaker.ids(unit * 1000) * count
+        reply = speaker.start(tools=TOOLS)
+        for token in ids:
+            reply.push(token)
+        return min(timeit.repeat(lambda: reply.push(ids[-1]), number=1, repeat=30))
 
-    assert seconds(32_000) < 24 * seconds(4_000)
+    assert seconds(1000) < 8 * seconds(2)

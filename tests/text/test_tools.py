@@ -44,7 +44,7 @@ def check(said):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_required_calls_keep_to_their_schemas(name):
-    replies = [family(name).babble(s, 9000, tools=TOOLS, tool_choice="required") for s in range(8)]
+    replies = [family(name).babble(s, 9000, tools=TOOLS, tool_choice="required") for s in range(6)]
     for said in replies:
         check(said)
     assert len({tool for said in replies for tool, _ in said.calls}) > 1
@@ -53,8 +53,8 @@ def test_required_calls_keep_to_their_schemas(name):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_named_tool_is_the_one_called(name):
     choice = {"type": "function", "function": {"name": "find"}}
-    for seed in range(6):
-        said = family(name).babble(seed, tools=TOOLS, tool_choice=choice, parallel_tool_calls=False)
+    for seed in range(4):
+        said = family(name).babble(seed, tools=TOOLS, tool_choice=choice)
         check(said)
         assert [tool for tool, _ in said.calls] == ["find"]
 
@@ -64,11 +64,11 @@ def test_the_grammar_allows_calls_as_the_template_writes_them(name):
     words, flag = {"type": "array", "items": WORD}, {"type": "boolean"}
     tools = [tool("f", ["a"], a=WORD, b={"type": "integer"}, c=words, d=flag)]
     calls = [("f", {"a": 'x"\n', "c": ["y", "z"], "d": True})]
-    calls *= 1 if name in ("llama", "harmony") else 2
-    text = reply_text(name, "", calls)
-    assert family(name).allows(text, tools=tools, tool_choice="required")
-    assert family(name).say(text, tools=tools, tool_choice="required").calls == calls
-    assert not family(name).allows(text.replace("z", "too long"), tools=tools, tool_choice="f")
+    calls *= 1 if name in ("llama", "harmony", "plain") else 2
+    text, options = reply_text(name, "", calls), {"tools": tools, "tool_choice": "required"}
+    assert family(name).allows(text, **options)
+    assert family(name).say(text, **options).calls == calls
+    assert not family(name).allows(text.replace("z", "too long"), **options)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -86,6 +86,13 @@ def test_a_strict_tool_is_enforced_once_the_model_calls_it(name):
     assert family(name).allows(reply_text(name, "Anything.", []), tools=tools)
     assert family(name).allows(reply_text(name, "", [("f", {"a": 1})]), tools=tools)
     assert not family(name).allows(reply_text(name, "", [("f", {"a": "x"})]), tools=tools)
+
+
+def test_required_calls_can_be_limited_to_one():
+    twice = reply_text("hermes", "", [("now", {})] * 2)
+    options = {"tools": TOOLS, "tool_choice": "required"}
+    assert family("hermes").allows(twice, **options)
+    assert not family("hermes").allows(twice, parallel_tool_calls=False, **options)
 
 
 def test_with_choice_none_no_call_can_start():

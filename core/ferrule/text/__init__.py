@@ -5,7 +5,6 @@ from ferrule.text.delta import Delta, ToolCall, ToolCallPiece
 from ferrule.text.options import ReplyOptions
 from ferrule.text.replies import Replies
 from ferrule.text.reply import Reply
-from ferrule.text.stream import TextStream
 from ferrule.text.tokenizer import Tokenizer
 
 __all__ = [
@@ -14,7 +13,6 @@ __all__ = [
     "Replies",
     "Reply",
     "ReplyOptions",
-    "TextStream",
     "Tokenizer",
     "ToolCall",
     "ToolCallPiece",

@@ -119,6 +119,8 @@ def _format(metadata: Mapping[str, Any], key: str, added: Container[str]) -> For
     if thinking is None and _THINK.open in added and _THINK.close in added:
         thinking = _THINK
     calls = next((row for signs, row in _CALLS if all(s in source for s in signs)), None)
+    if calls is HERMES and "<tool_calls>" in source:  # A list, in tags that only look alike.
+        calls = None
     if calls and re.search(r"\btools\b", source) and "tool_calls" in source:
         return Format(key, thinking, calls, native=True)
     return Format(key, thinking, HERMES, native=False)

@@ -9,10 +9,11 @@ import numpy as np
 
 from ferrule.errors import InputError
 from ferrule.text.documents import json_object, source_text
+from ferrule.text.grammar.schema import MAX_PATTERN
 from ferrule.text.tokenizer import check_text
 from ferrule.text.tools import plain_choice, plain_tools
 
-_TEXT_LIMITS = {"regex": 1 << 16, "grammar": 1 << 18, "reasoning_budget_message": 1 << 16}
+_TEXT_LIMITS = {"regex": MAX_PATTERN, "grammar": 1 << 18, "reasoning_budget_message": 1 << 16}
 
 
 @dataclass(frozen=True)

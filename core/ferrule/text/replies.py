@@ -52,9 +52,10 @@ class Replies:
         strict = any(tool["function"].get("strict") for tool in options.tools or ())
         calls = quoted = None
         if tools and (required or strict or answer):
-            calls, quoted = calls_stage(
-                self._compiler, form.calls, tools, options.parallel_tool_calls
-            )
+            # Made to call, a model that never learned how to stop would repeat itself.
+            once = required and not (form.native and options.tool_choice == "required")
+            parallel = options.parallel_tool_calls and not once
+            calls, quoted = calls_stage(self._compiler, form.calls, tools, parallel)
         exact = bool(required or answer)
         opening = self._opening(prompt, thinking, chat)
         scored = [token for token in ends if token < self._vocabulary]

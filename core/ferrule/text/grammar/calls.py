@@ -13,7 +13,8 @@ from ferrule.text.documents import follow
 from ferrule.text.formats import GEMMA_QUOTE, Calls, Tags
 from ferrule.text.grammar.json_rules import detached, json_rule
 from ferrule.text.grammar.lark import Lark, literal, up_to
-from ferrule.text.grammar.schema import DEFINITIONS, Schema, enforceable
+from ferrule.text.grammar.schema import Schema, enforceable
+from ferrule.text.grammar.unfolding import DEFINITIONS
 
 _OBJECT = {"type", "properties", "required", "additionalProperties"}
 _MAX_NESTING = 4

@@ -12,6 +12,9 @@ from dataclasses import dataclass
 from ferrule.errors import InputError
 
 MAX_RULES = 2_000
+MAX_ITEMS = 40_000
+"""In all of a grammar, where each letter of a string is one."""
+MAX_SEQUENCE = 1_000
 MAX_DEPTH = 64
 MAX_COUNT = 10_000
 LAST_CHARACTER = 0x10FFFF
@@ -58,6 +61,7 @@ def read_gbnf(text: str) -> dict[str, Group]:
 class _Reader:
     def __init__(self, text: str) -> None:
         self._text, self._at = text, 0
+        self._items = 0
         self._used: dict[str, int] = {}
 
     def rules(self) -> dict[str, Group]:
@@ -93,9 +97,12 @@ class _Reader:
                 levels = self._deeper(levels)
                 item = self._repeat(item, count)
             items.append(item)
+            if len(items) > MAX_SEQUENCE:
+                raise self._error(f"a sequence has more than {MAX_SEQUENCE:,} items")
         return tuple(items)
 
     def _item(self, depth: int) -> Node:
+        self._count()
         if self._accept("("):
             group = self._group(self._deeper(depth))
             if not self._accept(")"):
@@ -105,6 +112,7 @@ class _Reader:
             codes = []
             while not self._accept('"'):
                 codes.append(self._letter())
+                self._count()
             return Group((tuple(Letters(((code, code),)) for code in codes),))
         if self._accept("["):
             return self._class()
@@ -154,6 +162,11 @@ class _Reader:
         if not least <= (least if most is None else most) <= MAX_COUNT:
             raise self._error(f"a count must run upwards, to at most {MAX_COUNT:,}")
         return Repeat(item, least, most)
+
+    def _count(self) -> None:
+        self._items += 1
+        if self._items > MAX_ITEMS:
+            raise self._error(f"there are more than {MAX_ITEMS:,} items and letters")
 
     def _deeper(self, depth: int) -> int:
         if depth >= MAX_DEPTH:

@@ -7,12 +7,15 @@ becomes one terminal, and in any other only the repetitions that cannot take too
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from ferrule.errors import InputError
 from ferrule.text.grammar.gbnf import Group, Letters, Node, Repeat
 from ferrule.text.grammar.greed import safe_runs
-from ferrule.text.grammar.lark import Lark
+from ferrule.text.grammar.lark import Lark, literal
 
 _MAX_HEIGHT = 100
 """How deep a terminal may go with its rules written out. Both compilers recurse that far."""
+
+_MAX_DESCENT = 500
 
 
 def gbnf_lark(rules: dict[str, Group]) -> str:
@@ -20,10 +23,25 @@ def gbnf_lark(rules: dict[str, Group]) -> str:
     writer = _Writer(rules)
     if "root" in heights:
         return writer.text(writer.terminal("root"))
+    _check_descent(rules)
     repeats = (node for body in rules.values() for node in _walk(body) if isinstance(node, Repeat))
     runs = {run for run in repeats if run.most != 1 and _height(run, heights) <= _MAX_HEIGHT}
     writer.runs = safe_runs(rules, runs)
     return writer.text(writer.rule("root"))
+
+
+def _check_descent(rules: dict[str, Group]) -> None:
+    """llguidance recurses into each rule where it is first used, and could overflow the stack."""
+    pending: list[tuple[Node, int]] = [("root", 0)]
+    seen = set()
+    while pending:
+        node, depth = pending.pop()
+        if depth > _MAX_DESCENT:
+            raise InputError(f"grammar has rules that lead more than {_MAX_DESCENT} levels deep.")
+        if node not in seen:
+            seen.add(node)
+            below = [rules[node]] if isinstance(node, str) else _children(node)
+            pending += [(child, depth + 1) for child in reversed(below)]
 
 
 def _walk(node: Node) -> Iterator[Node]:
@@ -92,7 +110,16 @@ class _Writer:
             return self._lark.terminal(f"/[{''.join(map(_range, node.ranges))}]/")
         if isinstance(node, Repeat):
             return self._lark.terminal(_repeated(self.terminal(node.item), node))
+        if len(node.options) == 1 and None not in (letters := list(map(_letter, node.options[0]))):
+            return self._lark.terminal(literal("".join(map(str, letters))))
         return self._lark.terminal(_either([map(self.terminal, option) for option in node.options]))
+
+
+def _letter(node: Node) -> str | None:
+    """The one character that a node matches, if it is so."""
+    if isinstance(node, Letters) and node.ranges == ((code := node.ranges[0][0], code),):
+        return chr(code)
+    return None
 
 
 def _either(options: list[Iterator[str]]) -> str:

@@ -4,7 +4,8 @@ import json
 from typing import Any
 
 from ferrule.text.documents import follow
-from ferrule.text.grammar.schema import DEFINITIONS, LISTS, MAPS, SINGLES, Schema
+from ferrule.text.grammar.schema import Schema
+from ferrule.text.grammar.unfolding import DEFINITIONS, LISTS, MAPS, SINGLES
 
 
 def json_rule(schema: Schema, spaced: bool = False) -> str:

@@ -108,8 +108,10 @@ def regex_lark(pattern: str) -> str:
 
 def _refusal(name: str, problem: str) -> InputError:
     """llguidance quotes the grammar that it was given, which is not the one the caller wrote."""
-    lines = [line for line in problem.splitlines() if not re.match(r"\s*(\d+ )?\|", line)]
+    lines = problem.partition("<backtrace>")[0].splitlines()
+    lines = [line for line in lines if not re.match(r"\s*((\d+ )?\||\^+$)", line)]
     cause = " ".join(re.sub(r"\bat \d+\(\d+\): |<non-verbose/>", "", " ".join(lines)).split())
+    cause = re.sub(r"(\S{60})\S+", r"\1...", cause)
     if "oneOf" in cause:
         cause = 'the branches of a "oneOf" may overlap; use "anyOf", or a required "const" in each'
     return InputError(f"{name} cannot be enforced: {cause[:400].rstrip('.')}.")

@@ -9,11 +9,12 @@ from typing import Any
 
 from ferrule.errors import InputError
 from ferrule.text.documents import follow
+from ferrule.text.grammar.unfolding import DEFINITIONS, LISTS, MAPS, SINGLES, excess
 
 MAX_SCHEMAS = 10_000
 MAX_PROPERTIES = 1_000
-MAX_REFERENCES = 1_000
 MAX_ITEMS = 10_000
+MAX_PATTERN = 8_192
 _MAX_NUMBER = 1 << 53
 """llguidance keeps numbers as floats."""
 
@@ -25,13 +26,10 @@ _ANNOTATIONS = {
 _WITHOUT_EFFECT = [("uniqueItems", False), ("propertyNames", {"type": "string"})]
 _FORMATS = "date-time time date duration email hostname ipv4 ipv6 uuid uri".split()  # noqa: SIM905
 _TYPES = ["null", "boolean", "number", "string", "array", "object"]
-DEFINITIONS = {"$defs", "definitions"}
-MAPS = {"properties", "patternProperties", *DEFINITIONS}
-LISTS = {"anyOf", "oneOf", "allOf", "prefixItems"}
-SINGLES = {"items", "additionalProperties"}
 _BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
 _COUNTS = {"minItems", "maxItems", "minLength", "maxLength", "minProperties", "maxProperties"}
 _PLAIN = {"type", "$ref", "enum", "const", "pattern", "format", "required", *_BOUNDS, *_COUNTS}
+_KEYED = ("properties", "required")
 _BRANCHING = {"anyOf", "$ref", "enum", "const"}
 
 Schema = dict[str, Any] | bool
@@ -51,8 +49,6 @@ class _Checker:
 
     def run(self) -> dict[str, Any]:
         copy = self._object(self._root, "#")
-        if len({str(node["$ref"]) for node, _ in self._references}) > MAX_REFERENCES:
-            raise self._refusal("#", f"it refers to more than {MAX_REFERENCES:,} schemas")
         checked = set(map(id, self._nodes))
         for node, where in self._references:
             given = str(node["$ref"])
@@ -61,7 +57,14 @@ class _Checker:
             target = follow(node["$ref"], copy)
             if id(target) not in checked and not isinstance(target, bool):
                 raise self._refusal(where, f'"$ref" is {given!r:.80}, no schema in this document')
-        if not any(map(_combines, self._nodes)):
+        if cause := excess(copy):
+            raise self._refusal("#", cause)
+        if any(map(_combines, self._nodes)):
+            keys = {k for n in self._nodes for of in _KEYED for k in n.get(of, ())}
+            if len(keys) > MAX_PROPERTIES:
+                raise self._refusal("#", f"it may merge more than {MAX_PROPERTIES:,} keys")
+        else:
+            # Small models ramble on with keys of their own. Leaving those out is always valid.
             for node in filter(_lists_its_keys, self._nodes):
                 node.setdefault("additionalProperties", False)
         return copy
@@ -103,6 +106,9 @@ class _Checker:
             return self._schema(value, f"{where}/{key}")
         if key in LISTS and isinstance(value, list):
             return [self._schema(item, f"{where}/{key}/{i}") for i, item in enumerate(value)]
+        if key == "patternProperties" and isinstance(value, dict):
+            for pattern in value:
+                self._keyword("pattern", pattern, where)
         if key in MAPS and isinstance(value, dict) and len(value) <= MAX_PROPERTIES:
             return {k: self._schema(v, f"{where}/{key}/{_step(k)}") for k, v in value.items()}
         if wanted := _unmet(key, value):
@@ -126,6 +132,12 @@ def _unmet(key: str, value: Any) -> str | None:
         listed = isinstance(value, list) and all(isinstance(name, str) for name in value)
         fits = listed and len(value) <= MAX_PROPERTIES
         return None if fits else f"a list of at most {MAX_PROPERTIES:,} names"
+    if key == "type":
+        named = value if isinstance(value, list) else [value]
+        known = [*_TYPES, "integer"]
+        return None if all(name in known for name in named) else f"among {', '.join(known)}"
+    if key == "pattern" and not is_pattern(value):
+        return f"a regular expression of at most {MAX_PATTERN:,} characters"
     if key == "format" and value not in _FORMATS:
         return f"one of {', '.join(_FORMATS)}"
     if key in _COUNTS:
@@ -139,6 +151,13 @@ def _unmet(key: str, value: Any) -> str | None:
     if (key in _BOUNDS or key in ("enum", "const")) and not _exact(value):
         return f"within ±2^53, with at most {MAX_PROPERTIES:,} keys in an object"
     return None
+
+
+def is_pattern(value: object) -> bool:
+    """llguidance would drop a backslash at the end, where it should refuse it."""
+    if not isinstance(value, str) or len(value) > MAX_PATTERN:
+        return False
+    return (len(value) - len(value.rstrip("\\"))) % 2 == 0
 
 
 def _exact(value: Any) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ferrule.errors import InputError
 from ferrule.text.formats import Calls, Thinking
 from ferrule.text.grammar.calls import CallGrammar
 from ferrule.text.grammar.gbnf import read_gbnf
@@ -11,7 +12,7 @@ from ferrule.text.grammar.guide import Stage
 from ferrule.text.grammar.json_rules import json_rule
 from ferrule.text.grammar.lark import literal, up_to
 from ferrule.text.grammar.matcher import Compiler, regex_lark
-from ferrule.text.grammar.schema import enforceable
+from ferrule.text.grammar.schema import enforceable, is_pattern
 from ferrule.text.options import ReplyOptions
 from ferrule.text.parsing.parser import Opening
 
@@ -21,6 +22,8 @@ def answer_stage(compiler: Compiler, options: ReplyOptions) -> Stage | None:
         schema = enforceable(options.json_schema, "json_schema")
         matcher = compiler.compile(f"start: {json_rule(schema, spaced=True)}", "json_schema")
     elif options.regex is not None:
+        if not is_pattern(options.regex):
+            raise InputError("regex ends in a backslash that escapes nothing.")
         matcher = compiler.compile(regex_lark(options.regex), "regex")
     elif options.grammar is not None:
         matcher = compiler.compile(gbnf_lark(read_gbnf(options.grammar)), "grammar")
