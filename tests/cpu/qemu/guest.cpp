@@ -38,7 +38,10 @@ class Turns final : public Workers {
 
 size_t bytes_of(const Operand& operand) {
   int64_t values = operand.size();
-  if (operand.packed) values = round_up(operand.rows(), kPanelRows) * operand.width();
+  if (operand.packed) {  // Each matrix of a stack is padded by itself.
+    int64_t rows = operand.shape[operand.rank - 2];
+    values = values / rows * round_up(rows, kPanelRows);
+  }
   return format_of(operand.type).bytes(values);
 }
 
