@@ -4,6 +4,7 @@ import pytest
 
 from ferrule import runtime
 from ferrule_cuda.memory import Allocation
+from tests.kernelkit.engine_checks import EngineChecks
 from tests.kernelkit.gpu_checks import (
     DecoderChecks,
     IndexChecks,
@@ -29,6 +30,7 @@ class TestOnTheEmulation(
     IndexChecks,
     DecoderChecks,
     HybridChecks,
+    EngineChecks,
 ):
     backend = "cuda"
     allocation = Allocation

@@ -269,7 +269,8 @@ def test_weights_that_a_device_decodes_count_as_decoded(monkeypatch, tmp_path):
 
 def test_a_drafter_is_counted_at_each_context(monkeypatch, path, tmp_path):
     machine(monkeypatch, 12)
-    draft = write_llama(tmp_path / "draft.gguf", text=False, metadata={"llama.context_length": 8})
+    short = {"llama.context_length": 8}
+    draft = write_llama(tmp_path / "draft.gguf", layers=4, text=False, metadata=short)
     assert chosen(path) == {}
     context = chosen(path, draft=draft)["context"]
     for tokens, fits in ((context, True), (context + 256, False)):

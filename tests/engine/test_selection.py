@@ -113,6 +113,7 @@ def test_a_tie_made_by_lowering_goes_to_the_earliest(lowering, choice):
 def test_a_batch_larger_than_any_step(models):
     plain, model, device = models
     prompts, options = [[token] for token in range(40)], {"max_tokens": 2, "seed": 1}
+    model._engine.seats.give_back()  # Or the cache would grow, through the host.
     device.calls.clear()
     ours = [result.tokens for result in model.generate_batch(prompts, **options)]
     assert ours == [result.tokens for result in plain.generate_batch(prompts, **options)]

@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from ferrule_opencl.stream import _Memory
+from tests.kernelkit.engine_checks import EngineChecks
 from tests.kernelkit.gpu_checks import (
     DecoderChecks,
     DialectChecks,
@@ -31,6 +32,7 @@ class TestOnPocl(
     ThreadChecks,
     TraceChecks,
     HybridChecks,
+    EngineChecks,
 ):
     backend = "opencl"
     allocation = _Memory

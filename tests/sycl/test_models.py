@@ -1,6 +1,7 @@
 """Whole models, bad indices and the dialect, on Intel's CPU device."""
 
 from ferrule_sycl.commands import Allocation
+from tests.kernelkit.engine_checks import EngineChecks
 from tests.kernelkit.gpu_checks import (
     DecoderChecks,
     DialectChecks,
@@ -26,6 +27,7 @@ class TestOnTheCpuDevice(
     ThreadChecks,
     TraceChecks,
     HybridChecks,
+    EngineChecks,
 ):
     backend = "sycl"
     allocation = Allocation

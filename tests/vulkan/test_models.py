@@ -1,6 +1,7 @@
 import pytest
 
 from ferrule_vulkan.memory import Allocation
+from tests.kernelkit.engine_checks import EngineChecks
 from tests.kernelkit.gpu_checks import (
     DecoderChecks,
     DialectChecks,
@@ -27,6 +28,7 @@ class TestOnLavapipe(
     ThreadChecks,
     TraceChecks,
     HybridChecks,
+    EngineChecks,
 ):
     backend = "vulkan"
     allocation = Allocation
