@@ -20,7 +20,7 @@ from tests.drafters.targets import WITH_MTP
 from tests.models.configs import ORACLES
 
 KINDS = "mtp", "eagle3", "dflash", "dflash2_options"
-_QUICK = "llama", "gemma4_text", "gpt_oss", "qwen3_5_text"
+_QUICK = "llama", "gemma4_text", "qwen3_5_text"
 """Between them they have plain attention, windows, recurrent states and M-RoPE."""
 DECODERS = [
     pytest.param(kind, marks=[] if kind in _QUICK else pytest.mark.slow)
@@ -57,15 +57,23 @@ def test_each_head_with_each_architecture(kind, head):
         check_to_a_full_context(kind, head)
 
 
-@pytest.mark.parametrize("members", [2, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("kind", "head"), [("hy_v3", "mtp"), ("llama", "eagle3"), ("llama", "dflash2")]
+)
+def test_on_a_group(kind, head):
+    check_to_a_full_context(kind, head, backend="meta", devices=["cpu"] * 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("members", [2, 3])
 @pytest.mark.parametrize(
     ("kind", "head"), [*EACH_KIND, ("qwen3_5_moe_text", "mtp"), ("qwen3_5_text", "eagle3_options")]
 )
-def test_on_a_group(kind, head, members):
+def test_on_a_group_with_windows_experts_and_states(kind, head, members):
     check_to_a_full_context(kind, head, backend="meta", devices=["cpu"] * members)
 
 
-@pytest.mark.parametrize("chunk", [1, 2, 17])
+@pytest.mark.parametrize("chunk", [pytest.param(1, marks=pytest.mark.slow), 2, 17])
 @pytest.mark.parametrize(("kind", "head"), EACH_KIND)
 def test_with_steps_too_short_for_a_whole_draft(kind, head, chunk):
     with load(kind, head, context=50, prefill_chunk=chunk) as model:
