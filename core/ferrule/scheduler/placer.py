@@ -34,10 +34,11 @@ class Placer(NamedTuple):
     declines: Callable[[DeviceInfo, Node], str | None]
     decoded: Callable[[Weight], Weight]
     strict: bool
+    prunes: bool = True
 
     def outline(self, graph: Graph, exiled: Mapping[str, str]) -> Outline:
         """`exiled` has the states that earlier plans sent to the host, and why."""
-        graph = prune_rows(graph)
+        graph = prune_rows(graph) if self.prunes else graph
         while True:
             attempt = _Attempt(self, graph, exiled)
             # The ops on a state that moves are fused and decomposed anew, for the host.

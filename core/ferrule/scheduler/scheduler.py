@@ -78,6 +78,8 @@ class Scheduler:
                 lambda info, node: self._residence(info).declines(node),
                 self._decode,
                 self._strict,
+                # Pruning parts a norm from its products, which on a GPU changes the rounding.
+                prunes=self._main.host or not self._options.deterministic,
             )
             exiled = self._exiled
             while True:
