@@ -1,4 +1,5 @@
 import contextlib
+import json
 import os
 import pty
 import signal
@@ -182,3 +183,26 @@ def test_timings_never_reach_standard_output(model):
     command = ["sh", "-c", '"$@" 2>&-', "sh", sys.executable, "-m", "ferrule", "run", model, "Hi"]
     done = subprocess.run([*command, *GREEDY], capture_output=True, timeout=60)
     assert done.stdout.decode() == expected(model, "Hi") + "\n"
+
+
+def test_a_schema_from_a_file_as_an_editor_saves_it(ferrule, model, tmp_path):
+    schema = tmp_path / "schema.json"
+    schema.write_bytes(b'\xef\xbb\xbf{\r\n"enum": ["yes", "no"]\r\n}\r\n')
+    outcome = ferrule("run", model, "Hi", "--json-schema", f"@{schema}", "--max-tokens", 20)
+    assert json.loads(outcome.out) in ("yes", "no")
+    assert ferrule("run", model, "Hi", "--grammar", f"@{schema}x").failed_with("Cannot read")
+    assert ferrule("run", model, "Hi", "--tools", "[{").failed_with("--tools takes JSON")
+
+
+def test_json_has_the_whole_result(ferrule, model):
+    run = "run", model, "Hi", "--max-tokens", 3, "--ignore-eos", "--logprobs", 2
+    result = json.loads(ferrule(*run, "--json").out)
+    assert [entry["token"] for entry in result["logprobs"]] == result["tokens"]
+    assert len(result["logprobs"][2]["top"]) == 2
+    assert ferrule(*run).failed_with("only with --json")
+
+
+def test_a_sampling_mode_refuses_only_the_filters_that_are_given(ferrule, model):
+    run = "run", model, "Hi", "--max-tokens", 1, "--advanced-sampling-mode", "no_topk"
+    assert ferrule(*run).status == 0
+    assert ferrule(*run, "--top-k", 40).failed_with("top_k is 40")

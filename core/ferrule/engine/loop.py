@@ -44,6 +44,8 @@ class Engine:
         self.drafter = drafter
         self._chunk = layout.chunk
         self._runner = runner = Runner(network, PagedCache(scheduler, layout), drafter.tap)
+        if drafter.n_max:
+            runner.prepare(2, 2)
         drafter.start(scheduler, drafter.layout(layout))
         self.seats = Seats(runner.cache, drafter, options.prefix_cache)
         governor = Governor(drafter.n_min, drafter.n_max, options.back_off)

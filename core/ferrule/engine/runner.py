@@ -49,6 +49,11 @@ class Runner:
             most_rows, given = sampled, selection_inputs(rows, sampled)
         return self.cache.run(self._plan(most_tokens, most_rows, select), chunks, given)
 
+    def prepare(self, tokens: int, rows: int) -> None:
+        """Makes the plan for such a step now, so that no reply waits for it."""
+        tokens, rows = buckets(tokens, rows, self._chunk)
+        self._plan(tokens, rows, self._can_select(rows))
+
     def features(self, chunks: Sequence[Chunk]) -> Array:
         """Gives a row for every token."""
         tokens = bucket(sum(chunk.count for chunk in chunks), self._chunk)

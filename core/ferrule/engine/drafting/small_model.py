@@ -50,6 +50,7 @@ class SmallModel(Drafter):
         assert self._network
         self.cache = PagedCache(scheduler, layout)
         self._runner = Runner(self._network, self.cache)
+        self._runner.prepare(2, 1)
 
     def close(self) -> None:
         super().close()
