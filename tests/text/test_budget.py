@@ -41,6 +41,18 @@ def test_a_required_call_follows_a_spent_budget(name):
     assert (said.reasoning, said.calls) == ("zz", [("f", {})])
 
 
+def test_a_marker_in_the_message_stays_text():
+    speaker = family("ministral")
+    reply = speaker.start(reasoning_budget=0, reasoning_budget_message="[TOOL_CALLS]")
+    tokens = speaker.ids("[THINK]")
+    reply.push(tokens[0])
+    while reply.restricts:
+        tokens.append(int(reply.allowed().argmax()))
+        reply.push(tokens[-1])
+    spelled = [speaker.tokenizer.decode([token]) for token in tokens]
+    assert spelled == ["[THINK]", *"[TOOL_CALLS]", "[/THINK]"]
+
+
 def test_a_character_is_finished_first():
     assert ramble(family("qwen35"), "", "🦙", reasoning_budget=5).reasoning == "🦙🦙"
 

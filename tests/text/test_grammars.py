@@ -44,6 +44,7 @@ SCHEMAS = [
         "additionalItems": False,
         "definitions": {"a/b": SHORT},
     },
+    {"anyOf": [{"not": {}}, {"type": "number", "exclusiveMinimum": 0, "maximum": 0.001}]},
     {"$id": "urn:x", "$ref": "#short", "$defs": {"s": {"$anchor": "short", **SHORT}}},
 ]
 
@@ -173,6 +174,12 @@ def doubled(times):
         ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "oneOf"),
         ({"minProperties": 2}, "minProperties"),
         ({"const": 2**53 + 1}, "2\\^53"),
+        ({"enum": ["a\x7f"]}, "007F"),
+        ({"required": ["a\x7f"]}, "007F"),
+        ({"pattern": "((a{1000}){1000}){1000}"}, "100,000 items"),
+        ({"anyOf": [{"pattern": f"{i}" + "a?" * 100} for i in range(6)]}, "500 optional"),
+        ({"anyOf": [{"pattern": f"{i}" * 8000} for i in range(5)]}, "32,768 characters"),
+        ({"anyOf": [{"minimum": i} for i in range(1001)]}, "1,000 bounds"),
         ({"maxItems": 10**9}, "maxItems"),
         ({"$ref": "other.json"}, "other.json"),
         ({"$ref": "#/const", "const": {"not": {}}}, "#/const"),
@@ -206,6 +213,13 @@ def test_a_schema_that_cannot_be_enforced_is_refused_with_the_cause(schema, caus
         ({"regex": "a" * 9_000}, "limit"),
         ({"regex": "a\\"}, "backslash"),
         ({"grammar": "root ::= " + "".join(f"r{i} r{i} ::= " for i in range(999))}, "500 levels"),
+        ({"regex": "(a{1000}){100}b"}, "100,000 items"),
+        ({"regex": ".*" * 501}, "500 optional"),
+        ({"regex": r"\pL" * 65}, "64 Unicode"),
+        ({"regex": "(?i)" + r"[\S]" * 65}, "64 Unicode"),
+        ({"regex": "(?x) a # first\n b"}, "one line"),
+        ({"grammar": "root ::= " + '"a"? ("b" |) ' * 251}, "500 optional"),
+        ({"grammar": f"root ::= [{'a' * 2001}]"}, "2,000 ranges"),
         ({"regex": re.compile("a")}, "must be a str"),
         ({"regex": "a", "grammar": 'root ::= "a"'}, "only one of regex and grammar"),
         ({"grammar": 'start ::= "a"'}, "root"),
@@ -224,6 +238,49 @@ def test_a_schema_that_cannot_be_enforced_is_refused_with_the_cause(schema, caus
 def test_a_bad_grammar_is_refused_with_the_cause(options, cause):
     with pytest.raises(InputError, match=cause):
         family("plain").start(**options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"regex": r"(a{1000}){99}\x{1000}{2}[{]{3}"},
+        {"regex": "a{9}" + r"b?\?" * 500},
+        {"regex": "a{9}" + r"\pL" * 64},
+        {"grammar": 'root ::= (("a"{1000}){1000}){1000}'},
+        {"grammar": 'root ::= "a" root'},
+        {"grammar": "root ::= " + "".join(f"r{i} r{i} r{i} ::= " for i in range(28)) + '"a"'},
+    ],
+    ids=range(6),
+)
+def test_a_grammar_within_the_limits_runs_however_much_it_forces(options):
+    assert family("plain").babble(0, limit=9, **options).text == "a" * 9
+
+
+def test_a_limit_of_llguidance_is_named():
+    schema = {"type": "string", "pattern": "^[ab]" + ".*" * 499}
+    with pytest.raises(InputError, match="too many"):
+        family("plain").allows('"aaaaaaaa"', json_schema=schema)
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"exclusiveMinimum": 0, "maximum": 0.5}, "0.001 0.5", "0 0.0"),
+        ({"minimum": -0.5, "exclusiveMaximum": 0}, "-0.001", "0 -0 -0.0"),
+        ({"minimum": 0, "exclusiveMaximum": 1}, "0 0.9", "1 1.0"),
+        ({"minimum": 0, "exclusiveMinimum": True, "maximum": 0.5}, "0.25", "0"),
+        ({"exclusiveMinimum": 0, "multipleOf": 0.5}, "0.5 7", "0 0.25"),
+        ({"type": ["integer", "null"], "exclusiveMinimum": 0}, "1 null", "0"),
+        ({"type": "integer", "format": "uint8", "minimum": 1}, "1 255", "0 256"),
+        ({"type": ["integer", "null"], "format": "int32"}, "-2147483648 null", "2147483648"),
+        ({"type": "integer", "format": "uint64", "maximum": 2**64 - 1}, "0 4294967296", "-1"),
+        ({"format": "double"}, "1.5", "null"),
+    ],
+)
+def test_a_number_keeps_to_its_bounds(schema, good, bad):
+    options = {"json_schema": {"type": "number", **schema}}
+    texts = [*good.split(), *bad.split()]
+    assert [text for text in texts if family("plain").allows(text, **options)] == good.split()
 
 
 def test_a_dead_end_is_an_error():

@@ -108,6 +108,20 @@ def test_a_schema_is_refused_only_when_it_has_to_be_enforced():
         family("hermes").start(tools=tools, tool_choice="required")
 
 
+def test_the_limits_on_schemas_hold_for_all_tools_together():
+    tools = [tool(f"f{index}", a={"maxItems": 10_000}) for index in range(10)]
+    family("hermes").start(tools=tools, tool_choice="f0")
+    with pytest.raises(InputError, match="100,000 parts"):
+        family("hermes").start(tools=tools, tool_choice="required")
+
+
+def test_a_definition_counts_for_each_tagged_argument_that_copies_it():
+    wide = tool("f", **{key: {"items": {"$ref": "#/$defs/long"}} for key in "abcdefghijk"})
+    wide["function"]["parameters"]["$defs"] = {"long": {"const": "x" * 100_000}}
+    with pytest.raises(InputError, match="copied for each argument"):
+        family("qwen35").start(tools=[wide], tool_choice="f")
+
+
 def test_tagged_arguments_refuse_a_schema_that_ties_them_together():
     tools = [{"name": "f", "parameters": {"anyOf": [{"required": ["a"]}, {"required": ["b"]}]}}]
     with pytest.raises(InputError, match="one by one"):

@@ -111,9 +111,10 @@ class Replies:
             raise InputError(
                 f"reasoning_budget_message must not have {thinking.close}, which is put after it."
             )
-        close = thinking.pad + thinking.close + thinking.gap + thinking.answer * answer_next
-        spell = self._spelling.spell
-        return Budget(options.reasoning_budget, spell(message + close), spell(close))
+        close = self._spelling.spell(thinking.close + thinking.gap + thinking.answer * answer_next)
+        plain = self._spelling.spell_plain
+        closing, again = plain(message + thinking.pad) + close, plain(thinking.pad) + close
+        return Budget(options.reasoning_budget, closing, again)
 
     def _trigger(self, form: Format) -> int | None:
         token = self._tokenizer.added.get(form.calls.trigger)

@@ -38,10 +38,11 @@ class Spelling:
         ids: list[int] = []
         for index, part in enumerate(self._marker_pattern.split(text)):
             if part:
-                ids += [self._markers[part]] if index % 2 else self._spell_plain(part)
+                ids += [self._markers[part]] if index % 2 else self.spell_plain(part)
         return ids
 
-    def _spell_plain(self, text: str) -> list[int]:
+    def spell_plain(self, text: str) -> list[int]:
+        """Like `spell`, for a caller's text, in which a marker stays text."""
         wanted, pieces = text.encode(), self.pieces
         # SentencePiece puts a space before a text. Behind a line break, that can be cut off.
         for lead in ("", "\n"):

@@ -14,6 +14,7 @@ from ferrule.text.formats import GEMMA_QUOTE, Calls, Tags
 from ferrule.text.grammar.json_rules import detached, json_rule
 from ferrule.text.grammar.lark import Lark, literal, up_to
 from ferrule.text.grammar.schema import Schema, enforceable
+from ferrule.text.grammar.tally import Tally
 from ferrule.text.grammar.unfolding import DEFINITIONS
 
 _OBJECT = {"type", "properties", "required", "additionalProperties"}
@@ -26,6 +27,7 @@ class CallGrammar:
         """The tool and key of each tagged argument that is written as JSON."""
         self._form, self._lark = form, Lark()
         self._root: dict[str, Any] = {}
+        self._tally = Tally("The tools' schemas")
         bodies = [self._body(name, schema) for name, schema in tools.items()]
         lead = form.open if form.end else form.trigger + form.open
         call = self._lark.rule(f"({' | '.join(bodies)}) {literal(form.close)}")
@@ -35,7 +37,7 @@ class CallGrammar:
 
     def _body(self, name: str, parameters: dict[str, Any]) -> str:
         form, lark = self._form, self._lark
-        root = self._root = enforceable(parameters, f"The schema of the tool {name!r}")
+        root = self._root = enforceable(parameters, f"The schema of the tool {name!r}", self._tally)
         if root.keys() <= _OBJECT and root.get("properties") == {} and not root.get("required"):
             root.setdefault("additionalProperties", False)
         if isinstance(form.body, Tags):
@@ -139,4 +141,6 @@ class CallGrammar:
         return schema
 
     def _json(self, schema: Schema) -> str:
-        return self._lark.rule(json_rule(detached(schema, self._root)))
+        body = json_rule(detached(schema, self._root))
+        self._tally.add("characters of schemas, as copied for each argument", len(body))
+        return self._lark.rule(body)

@@ -7,13 +7,17 @@ rules become terminals that take as much as they can, so `[a-z]+ "s"` never ends
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ferrule.errors import InputError
 
 MAX_RULES = 2_000
 MAX_ITEMS = 40_000
-"""In all of a grammar, where each letter of a string is one."""
+"""In all of a grammar, where each letter of a string or range of a class is one."""
+MAX_OPTIONAL = 500
+"""Items that may be left out. A run of them costs llguidance the square of its length."""
+MAX_RANGES = 2_000
 MAX_SEQUENCE = 1_000
 MAX_DEPTH = 64
 MAX_COUNT = 10_000
@@ -58,6 +62,25 @@ def read_gbnf(text: str) -> dict[str, Group]:
     return _Reader(text.replace("\r\n", "\n")).rules()
 
 
+def walk(node: Node) -> Iterator[Node]:
+    pending = [node]
+    while pending:
+        yield (node := pending.pop())
+        pending += children(node)
+
+
+def children(node: Node) -> list[Node]:
+    if isinstance(node, Group):
+        return [item for option in node.options for item in option]
+    return [node.item] if isinstance(node, Repeat) else []
+
+
+def _optional(node: Node) -> bool:
+    if isinstance(node, Repeat):
+        return not node.least
+    return isinstance(node, Group) and () in node.options
+
+
 class _Reader:
     def __init__(self, text: str) -> None:
         self._text, self._at = text, 0
@@ -79,6 +102,8 @@ class _Reader:
                 raise self._error(f"the rule {name!r:.80} is not defined")
         if "root" not in rules:
             raise InputError("grammar has no rule named `root`, which is where it starts.")
+        if sum(_optional(node) for body in rules.values() for node in walk(body)) > MAX_OPTIONAL:
+            raise InputError(f"grammar has more than {MAX_OPTIONAL:,} optional items.")
         return rules
 
     def _group(self, depth: int) -> Group:
@@ -133,6 +158,9 @@ class _Reader:
             if high < low:
                 raise self._error("a range runs backwards")
             ranges.append((low, high))
+            self._count()
+            if len(ranges) > MAX_RANGES:
+                raise self._error(f"a class has more than {MAX_RANGES:,} ranges")
         if negated:
             listed, ranges, start = sorted(ranges), [], 0
             for low, high in [*listed, (LAST_CHARACTER + 1, 0)]:

@@ -1,33 +1,31 @@
 """Writes a GBNF grammar as Lark that matches the same texts.
 
-A terminal is far cheaper than a rule, but takes as much as it can. So a grammar without recursion
-becomes one terminal, and in any other only the repetitions that cannot take too much do.
+A terminal is far cheaper than a rule, but takes as much as it can. So a small grammar without
+recursion becomes one terminal, and in any other only the repetitions that cannot take too much do.
 """
 
-from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from ferrule.errors import InputError
-from ferrule.text.grammar.gbnf import Group, Letters, Node, Repeat
+from ferrule.text.grammar.extents import extent, terminal_rules
+from ferrule.text.grammar.gbnf import Group, Letters, Node, Repeat, children, walk
 from ferrule.text.grammar.greed import safe_runs
 from ferrule.text.grammar.lark import Lark, literal
-
-_MAX_HEIGHT = 100
-"""How deep a terminal may go with its rules written out. Both compilers recurse that far."""
 
 _MAX_DESCENT = 500
 
 
-def gbnf_lark(rules: dict[str, Group]) -> str:
-    heights = _heights(rules)
+def gbnf_lark(rules: dict[str, Group]) -> tuple[str, bool]:
+    """With it comes whether it has rules, which are parsed by the character."""
+    terminals = terminal_rules(rules)
     writer = _Writer(rules)
-    if "root" in heights:
-        return writer.text(writer.terminal("root"))
+    if "root" in terminals:
+        return writer.text(writer.terminal("root")), False
     _check_descent(rules)
-    repeats = (node for body in rules.values() for node in _walk(body) if isinstance(node, Repeat))
-    runs = {run for run in repeats if run.most != 1 and _height(run, heights) <= _MAX_HEIGHT}
+    repeats = (node for body in rules.values() for node in walk(body) if isinstance(node, Repeat))
+    runs = {run for run in repeats if run.most != 1 and extent(run, terminals).fits}
     writer.runs = safe_runs(rules, runs)
-    return writer.text(writer.rule("root"))
+    return writer.text(writer.rule("root")), True
 
 
 def _check_descent(rules: dict[str, Group]) -> None:
@@ -40,44 +38,8 @@ def _check_descent(rules: dict[str, Group]) -> None:
             raise InputError(f"grammar has rules that lead more than {_MAX_DESCENT} levels deep.")
         if node not in seen:
             seen.add(node)
-            below = [rules[node]] if isinstance(node, str) else _children(node)
+            below = [rules[node]] if isinstance(node, str) else children(node)
             pending += [(child, depth + 1) for child in reversed(below)]
-
-
-def _walk(node: Node) -> Iterator[Node]:
-    pending = [node]
-    while pending:
-        yield (node := pending.pop())
-        pending += _children(node)
-
-
-def _children(node: Node) -> list[Node]:
-    if isinstance(node, Group):
-        return [item for option in node.options for item in option]
-    return [node.item] if isinstance(node, Repeat) else []
-
-
-def _height(node: Node, heights: dict[str, int]) -> int:
-    if isinstance(node, str):
-        return 1 + heights.get(node, _MAX_HEIGHT)
-    return 1 + max((_height(child, heights) for child in _children(node)), default=0)
-
-
-def _heights(rules: dict[str, Group]) -> dict[str, int]:
-    """Of the rules that can be terminals: no recursion leads from them."""
-    users, waiting = defaultdict(list), Counter[str]()
-    for name, body in rules.items():
-        for used in {node for node in _walk(body) if isinstance(node, str)}:
-            users[used].append(name)
-            waiting[name] += 1
-    heights: dict[str, int] = {}
-    ready = [name for name in rules if not waiting[name]]
-    for name in ready:
-        if (height := _height(rules[name], heights)) <= _MAX_HEIGHT:
-            heights[name] = height
-            waiting.subtract(users[name])
-            ready += [user for user in users[name] if not waiting[user]]
-    return heights
 
 
 class _Writer:

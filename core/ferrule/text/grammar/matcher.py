@@ -19,8 +19,12 @@ if TYPE_CHECKING:
 
 Mask = NDArray[np.bool_]
 
-_STEP_ITEMS = 20_000_000
-"""A grammar that is parsed by the character takes a step for each prefix of each token."""
+_STEP_ITEMS = 200_000
+"""llguidance reads ahead through text that is forced, and this ends one that has no end."""
+_CHARACTER_ITEMS = 5_000_000
+"""A grammar that is parsed by the character takes some for each prefix of each token."""
+_SPELLED = 1_024
+"""At each step llguidance has all of the forced text spelled, but uses only the first token."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,10 @@ class Matcher:
 
     def consume(self, tokens: list[int]) -> bool:
         """Moves past `tokens` if the grammar allows them. If not, the matcher is spent."""
-        return all(token < self._size for token in tokens) and self._state.consume_tokens(tokens)
+        if any(token >= self._size for token in tokens):
+            return False
+        # One that has outgrown a limit is kept, so that `allowed` can give the cause.
+        return self._state.consume_tokens(tokens) or "too many" in self._state.get_error().lower()
 
     @property
     def complete(self) -> bool:
@@ -59,12 +66,13 @@ class Compiler:
         self._lock = threading.Lock()
         self._built: LLTokenizer | None = None
 
-    def compile(self, lark: str, name: str) -> Matcher:
+    def compile(self, lark: str, name: str, by_character: bool = False) -> Matcher:
         from llguidance import LLMatcher, LLParserLimits
 
-        limits = LLParserLimits(
-            max_items_in_row=20_000, step_max_items=_STEP_ITEMS, verbose_errors=False
-        )
+        items = _STEP_ITEMS
+        if by_character:  # It needs so many that reading ahead would take seconds.
+            items, lark = _CHARACTER_ITEMS, f'%llguidance {{"no_forcing": true}}\n{lark}'
+        limits = LLParserLimits(max_items_in_row=20_000, step_max_items=items, verbose_errors=False)
         grammar = LLMatcher.grammar_from_lark(lark)
         state = LLMatcher(self._tokenizer(), grammar, log_level=0, limits=limits)
         for problem in [state.get_error()] if state.is_error() else state.get_grammar_warnings():
@@ -95,7 +103,7 @@ class Compiler:
 
 class _Vocabulary(SimpleNamespace):
     def __call__(self, text: bytes) -> list[int]:
-        ids: list[int] = self.spell(text.decode())
+        ids: list[int] = self.spell(text.decode()[:_SPELLED])
         return ids
 
 

@@ -8,22 +8,31 @@ import json
 from typing import Any
 
 from ferrule.errors import InputError
-from ferrule.text.documents import follow
-from ferrule.text.grammar.unfolding import DEFINITIONS, LISTS, MAPS, SINGLES, excess
+from ferrule.text.documents import dumps, follow
+from ferrule.text.grammar.numbers import MAX_NUMBER, inclusive, width_as_bounds
+from ferrule.text.grammar.tally import Tally
+from ferrule.text.grammar.unfolding import (
+    DEFINITIONS,
+    LISTS,
+    MAPS,
+    MAX_CHAIN,
+    SINGLES,
+    unfolded_size,
+)
 
-MAX_SCHEMAS = 10_000
 MAX_PROPERTIES = 1_000
 MAX_ITEMS = 10_000
 MAX_PATTERN = 8_192
-_MAX_NUMBER = 1 << 53
-"""llguidance keeps numbers as floats."""
 
 _ANNOTATIONS = {
     *("$schema", "$comment", "title", "description", "default", "examples", "example"),
     *("deprecated", "readOnly", "writeOnly", "contentMediaType", "contentEncoding"),
     *("discriminator", "nullable", "markdownDescription", "enumDescriptions"),
 }
-_WITHOUT_EFFECT = [("uniqueItems", False), ("propertyNames", {"type": "string"})]
+_WITHOUT_EFFECT = [
+    *(("uniqueItems", False), ("propertyNames", {"type": "string"})),
+    *(("format", "float"), ("format", "double")),
+]
 _FORMATS = "date-time time date duration email hostname ipv4 ipv6 uuid uri".split()  # noqa: SIM905
 _TYPES = ["null", "boolean", "number", "string", "array", "object"]
 _BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
@@ -35,14 +44,14 @@ _BRANCHING = {"anyOf", "$ref", "enum", "const"}
 Schema = dict[str, Any] | bool
 
 
-def enforceable(schema: dict[str, Any], name: str) -> dict[str, Any]:
+def enforceable(schema: dict[str, Any], name: str, tally: Tally) -> dict[str, Any]:
     """`schema` without its annotations. Every `$ref` in it is a pointer from its root."""
-    return _Checker(name, schema).run()
+    return _Checker(name, schema, tally).run()
 
 
 class _Checker:
-    def __init__(self, name: str, root: dict[str, Any]) -> None:
-        self._name, self._root = name, root
+    def __init__(self, name: str, root: dict[str, Any], tally: Tally) -> None:
+        self._name, self._root, self._tally = name, root, tally
         self._nodes: list[dict[str, Any]] = []
         self._references: list[tuple[dict[str, Any], str]] = []
         self._anchors: dict[str, str] = {}
@@ -57,8 +66,9 @@ class _Checker:
             target = follow(node["$ref"], copy)
             if id(target) not in checked and not isinstance(target, bool):
                 raise self._refusal(where, f'"$ref" is {given!r:.80}, no schema in this document')
-        if cause := excess(copy):
-            raise self._refusal("#", cause)
+        if (size := unfolded_size(copy)) is None:
+            raise self._refusal("#", f"its references could lead more than {MAX_CHAIN} levels deep")
+        self._tally.add("parts with references and counted items written out", size)
         if any(map(_combines, self._nodes)):
             keys = {k for n in self._nodes for of in _KEYED for k in n.get(of, ())}
             if len(keys) > MAX_PROPERTIES:
@@ -74,14 +84,15 @@ class _Checker:
             return given
         if not isinstance(given, dict):
             raise self._refusal(where, f"{given!r:.80} is not a schema")
+        if given == {"not": {}}:  # How zod writes a value that is left out.
+            return False
         return self._object(given, where)
 
     def _object(self, given: dict[str, Any], where: str) -> dict[str, Any]:
         node: dict[str, Any] = {}
         self._nodes.append(node)
-        if len(self._nodes) > MAX_SCHEMAS:
-            raise self._refusal("#", f"it has more than {MAX_SCHEMAS:,} subschemas")
-        renamed = {}
+        self._tally.add("subschemas")
+        given, renamed = width_as_bounds(given), {}
         if isinstance(given.get("items"), list) and "prefixItems" not in given:
             renamed = {"items": "prefixItems", "additionalItems": "items"}
         for key, value in given.items():
@@ -91,6 +102,8 @@ class _Checker:
             elif not (is_note or (key, value) in _WITHOUT_EFFECT or (where, key) == ("#", "$id")):
                 key = renamed.get(key, key)
                 node[key] = self._keyword(key, value, where)
+        self._tally.add("bounds on numbers", len(node.keys() & _BOUNDS))
+        node |= inclusive(node)
         if "$ref" in node:
             self._references.append((node, where))
         for index, branch in enumerate(node.get("oneOf", ())):
@@ -102,6 +115,8 @@ class _Checker:
         return node
 
     def _keyword(self, key: str, value: Any, where: str) -> Any:
+        if key in ("const", "enum", "properties", "required") and _has_delete(key, value):
+            raise self._refusal(where, f'"{key}" has the control character U+007F')
         if key in SINGLES:
             return self._schema(value, f"{where}/{key}")
         if key in LISTS and isinstance(value, list):
@@ -115,6 +130,8 @@ class _Checker:
             raise self._refusal(where, f'"{key}" must be {wanted}, not {value!r:.80}')
         if key not in _PLAIN:
             raise self._refusal(where, f"the keyword {json.dumps(key):.80} is not supported")
+        if key == "pattern":
+            self._tally.add_pattern(value)
         return int(value) if key in _COUNTS else value
 
     def _refusal(self, where: str, cause: str) -> InputError:
@@ -160,12 +177,17 @@ def is_pattern(value: object) -> bool:
     return (len(value) - len(value.rstrip("\\"))) % 2 == 0
 
 
+def _has_delete(key: str, value: Any) -> bool:
+    """llguidance leaves that character out of a fixed string."""
+    return "\x7f" in dumps([*value] if key == "properties" and isinstance(value, dict) else value)
+
+
 def _exact(value: Any) -> bool:
     if isinstance(value, dict):
         return len(value) <= MAX_PROPERTIES and all(map(_exact, value.values()))
     if isinstance(value, list):
         return all(map(_exact, value))
-    return not isinstance(value, int | float) or abs(value) <= _MAX_NUMBER
+    return not isinstance(value, int | float) or abs(value) <= MAX_NUMBER
 
 
 def _step(key: str) -> str:

@@ -1,5 +1,6 @@
 """Compiles the grammar of each part of a reply, and puts the parts in their order."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,20 +14,28 @@ from ferrule.text.grammar.json_rules import json_rule
 from ferrule.text.grammar.lark import literal, up_to
 from ferrule.text.grammar.matcher import Compiler, regex_lark
 from ferrule.text.grammar.schema import enforceable, is_pattern
+from ferrule.text.grammar.tally import Tally
 from ferrule.text.options import ReplyOptions
 from ferrule.text.parsing.parser import Opening
+
+_VERBOSE = re.compile(r"\(\?[a-zA-Z]*x")
+"""llguidance escapes line breaks, which then neither end a comment nor count as layout."""
 
 
 def answer_stage(compiler: Compiler, options: ReplyOptions) -> Stage | None:
     if isinstance(options.json_schema, dict):
-        schema = enforceable(options.json_schema, "json_schema")
+        schema = enforceable(options.json_schema, "json_schema", Tally("json_schema"))
         matcher = compiler.compile(f"start: {json_rule(schema, spaced=True)}", "json_schema")
     elif options.regex is not None:
         if not is_pattern(options.regex):
             raise InputError("regex ends in a backslash that escapes nothing.")
+        if _VERBOSE.search(options.regex) and "\n" in options.regex:
+            raise InputError("regex has the flag x and a line break. Write it on one line.")
+        Tally("regex").add_pattern(options.regex)
         matcher = compiler.compile(regex_lark(options.regex), "regex")
     elif options.grammar is not None:
-        matcher = compiler.compile(gbnf_lark(read_gbnf(options.grammar)), "grammar")
+        lark, by_character = gbnf_lark(read_gbnf(options.grammar))
+        matcher = compiler.compile(lark, "grammar", by_character)
     else:
         return None
     return Stage("answer", matcher)

@@ -11,7 +11,6 @@ from ferrule.text.documents import follow
 
 MAX_CHAIN = 300
 """A level takes about 5 KB of stack, and a thread may have only 2 MB."""
-MAX_UNFOLDED = 100_000
 
 DEFINITIONS = {"$defs", "definitions"}
 MAPS = {"properties", "patternProperties", *DEFINITIONS}
@@ -21,8 +20,8 @@ SINGLES = {"items", "additionalProperties"}
 Node = dict[str, Any]
 
 
-def excess(root: Node) -> str | None:
-    """The limit that a schema breaks, if any. Its references are known to be sound."""
+def unfolded_size(root: Node) -> int | None:
+    """Its parts, or None if its references could lead too deep. They are known to be sound."""
     targets: dict[str, Node] = {"#": root}
     pending, chain = [root], 0
     for schema in pending:
@@ -30,15 +29,13 @@ def excess(root: Node) -> str | None:
         # However they are visited, each schema is on the stack at most once.
         chain += max((depth for _, depth in found), default=0)
         if chain > MAX_CHAIN:
-            return f"the references in it could lead more than {MAX_CHAIN} levels deep"
+            return None
         for reference, _ in found:
             if reference not in targets:
                 target = follow(reference, root)
                 targets[reference] = target if isinstance(target, dict) else {}
                 pending.append(targets[reference])
-    if _unfolded(targets) > MAX_UNFOLDED:
-        return f"with its references and counted items, it has over {MAX_UNFOLDED:,} parts"
-    return None
+    return _unfolded(targets)
 
 
 def _unfolded(targets: dict[str, Node]) -> int:
