@@ -13,6 +13,7 @@ class IntProduct {
   // 5-bit codes with no zero of their own are centred too, or AVX2's 16-bit sums would overflow.
   static constexpr int kCentre = F::kBits == 5 ? 16 : F::kZero;
   static constexpr int kAhead = F::kSlabs > 1 ? Strip<F>::kBlockBytes : 0;
+  static constexpr int kBytes = Strip<F>::kBlockBytes / F::kSlabs;  // Of a slab in a strip.
   using Sum = Dot<F::kBits>;
   using Tile = IntTile<Sum, F::kGroups, kHasMinimum<F>>;
   using Unpacked = typename Tile::Unpacked;
@@ -35,9 +36,8 @@ class IntProduct {
   };
 
   // Calls `body` with each slab of one block of a panel, `Vectors` strips at a time.
-  template <int Vectors, class Body>
+  template <int Vectors, bool Prefetches, class Body>
   static void each_slab(Strips panel, uint64_t index, const Body& body) {
-    constexpr int kBytes = Strip<F>::kBlockBytes / F::kSlabs;
     _Pragma("GCC unroll 1") for (int v = 0; v < kPanelVectors; v += Vectors) {
       F blocks[Vectors];
       repeat<Vectors>([&](auto i) {
@@ -45,7 +45,7 @@ class IntProduct {
         blocks[i].fetch(0, F::kSlabs * kSteps);
       });
       auto each = [&](unsigned slab) {
-        repeat<Vectors>(
+        repeat<Vectors * Prefetches>(
             [&](auto i) { prefetch_ahead<kBytes>(blocks[i].data + kAhead + slab * kBytes); });
         body(Packed{blocks, v, slab});
       };
@@ -61,7 +61,7 @@ class IntProduct {
     alignas(64) float running[kPanelRows] = {};
     for (int64_t block = 0; block < x.columns / F::kValues; ++block) {
       const Rounded* rounded = rounded_at(x, block * F::kSlabs, token);
-      each_slab<kDecodeVectors>(panel, block, [&](Packed w) {
+      each_slab<kDecodeVectors, true>(panel, block, [&](Packed w) {
         Tile::template add<kDecodeVectors, 1>(w, w.first, rounded + w.slab, running);
       });
     }
@@ -70,7 +70,7 @@ class IntProduct {
 
   static TILE void unpack(Strips panel, int64_t first, int slabs, Unpacked* __restrict chunk) {
     for (int64_t block = first / F::kSlabs; block < (first + slabs) / F::kSlabs; ++block) {
-      each_slab<1>(panel, block, [&](Packed w) {
+      each_slab<1, false>(panel, block, [&](Packed w) {
         Unpacked& into = chunk[block * F::kSlabs + w.slab - first];
         int v = w.first;
         UNROLL for (int step = 0; step < kSteps; ++step) into.steps[v][step] = w.codes(step, v);
@@ -94,7 +94,8 @@ class IntProduct {
       for (int64_t slab = 0; slab < x.columns / kSlab; slab += kChunkSlabs) {
         int slabs = std::min<int64_t>(kChunkSlabs, x.columns / kSlab - slab);
         unpack(panel, slab, slabs, chunk);
-        Tile::prefill(chunk, slabs, rounded_at(x, slab, first), count, sums);
+        Strips ahead = panel.after((slab + 2 * kChunkSlabs) * kBytes);
+        Tile::prefill(chunk, slabs, rounded_at(x, slab, first), count, sums, ahead, slabs * kBytes);
       }
     }
     for (int64_t t = 0; t < count; ++t, sums += kPanelRows) {

@@ -69,12 +69,22 @@ struct IntTile {
     }
   }
 
-  // Runs `count` tokens past one chunk.
+  // Runs `count` tokens past one chunk. Meanwhile it asks for `bytes` of each strip of `ahead`, a
+  // few lines at a time. All at once they would stall the core, and a few tokens would then take
+  // the time of reading the weights plus that of the arithmetic, and not the greater of the two.
   __attribute__((noinline)) static void prefill(const Unpacked* w, int slabs, const Rounded* x,
-                                                int64_t count, float* sums) {
+                                                int64_t count, float* sums, Strips ahead,
+                                                int bytes) {
+    int pauses = slabs * std::min<int64_t>(divide_up(count, kDotTokens), 2);
+    int share = divide_up(bytes, pauses), due = 0, asked = 0;
     for (int64_t t = 0; t < count; t += kDotTokens) {
       with_constant<kDotTokens>(count - t, [&](auto tokens) {
-        sweep<tokens>(w, slabs, x + t * kChunkSlabs, sums + t * kPanelRows);
+        for (int slab = 0, length; slab < slabs; slab += length) {
+          length = due < bytes ? 1 : slabs - slab;
+          for (due = std::min(due + share, bytes); asked < due; asked += 64)
+            repeat<kPanelVectors>([&](auto v) { prefetch<2>(ahead[v] + asked); });
+          sweep<tokens>(w + slab, length, x + t * kChunkSlabs + slab, sums + t * kPanelRows);
+        }
       });
     }
   }
