@@ -42,12 +42,14 @@ def test_it_makes_no_plan_that_it_did_not_list(head, monkeypatch):
         built.add(key)
         return graph(drafter, key, layout)
 
-    with load("llama", head) as model:
-        monkeypatch.setattr(Tapped, "_graph", noting)
-        drafter = model._engine.drafter
+    monkeypatch.setattr(Tapped, "_graph", noting)
+    with load("llama", head, fit=False) as model:
+        drafter, at_load = model._engine.drafter, built.copy()
+        built.clear()
         drafter.graphs(drafter.cache.layout, drafter.cache.scheduler)
         listed = built.copy()
         built.clear()
+        built |= at_load
         for count in 1, 3, 32:
             model.generate_batch([prompt(1 + n, n) for n in range(count)], max_tokens=6, **SEEDED)
     assert len(built) > 3

@@ -1,13 +1,15 @@
 """Many callers, one loop: threads, streams, fairness, cancelling, and memory running out."""
 
+import itertools
 import random
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
-from ferrule import InputError, OutOfMemoryError
+from ferrule import FerruleError, InputError, OutOfMemoryError
 from ferrule.engine.pages import Pages
 from tests.engine.families import FAMILIES, LETTERS, SEEDED, family, load, logits_seen, steps_of
 from tests.engine.steps import held
@@ -168,7 +170,7 @@ def test_requests_are_preempted_when_pages_run_out(name, options, monkeypatch):
         expected = [result.tokens for result in model.generate_batch(prompts, **SEEDED)]
 
     def capped(pages, count, lengthen=Pages._lengthen):
-        if count > 2 * pages.fitted:
+        if count > (2 + 2 * pages.recurrent) * pages.fitted:
             raise OutOfMemoryError("There is no more.")
         lengthen(pages, count)
 
@@ -202,3 +204,60 @@ def test_closing_ends_every_waiting_thread():
         model.generate([1], max_tokens=20, **SEEDED)
         model.close()
         assert [worker.result(10) for worker in workers] == [None] * 4
+
+
+@pytest.mark.parametrize("options", [{}, {"speculate": "ngram", "back_off": False}], ids=str)
+def test_a_recurrent_model_with_no_room_for_a_checkpoint(options, monkeypatch):
+    ids = random_ids(100)
+    with load("recurrent") as model:
+        expected = model.generate(ids, max_tokens=40, **SEEDED).tokens
+    with load("recurrent", prefill_chunk=32, **options) as model, steps_of(model) as steps:
+        monkeypatch.setattr("ferrule_cpu.system.free_bytes", lambda: 0)
+        assert model.generate(ids, max_tokens=40, **SEEDED).tokens == expected
+        assert [step[0][0] for step in steps[:5]] == [0, 32, 64, 96, 100]
+
+
+def test_ctrl_c_at_any_call_of_a_step_hangs_and_garbles_nothing():
+    """Another's stream goes on as it would have, or fails by name."""
+    options, failures = {"max_tokens": 4, **LETTERS}, 0
+
+    def interrupt_at(count):
+        def profile(frame, event, argument):
+            nonlocal count
+            code = frame.f_code  # A generator that is being collected would swallow the error.
+            ours = "ferrule/engine" in code.co_filename and code.co_name != "<genexpr>"
+            if ours and event in ("call", "c_return"):
+                count -= 1
+                if not count:
+                    raise KeyboardInterrupt
+
+        sys.setprofile(profile)
+
+    with load("attention", prefix_cache=False, speculate="ngram") as model:
+        expected = model.generate([1], **options).text
+        for count in itertools.count(1):
+            stream = model.generate([1], stream=True, **options)
+            text = next(stream).text
+            requests = model._requests([[2]], model._options({"max_tokens": 3, **SEEDED}))
+            try:
+                interrupt_at(count)
+                model._engine.complete(requests)
+                break
+            except KeyboardInterrupt:
+                pass
+            finally:
+                sys.setprofile(None)
+            try:
+                assert text + "".join(piece.text for piece in stream) == expected
+            except FerruleError as error:
+                failures += 1
+                assert "interrupted" in str(error)
+    assert count > 500 and failures < count / 10
+
+
+def test_a_tiny_chunk_lets_a_new_caller_in():
+    with load("attention", prefill_chunk=4) as model, steps_of(model) as steps:
+        model._engine._submit(model._requests([[1]] * 4, model._options(SEEDED)))
+        model._engine.batcher.step()
+        model.generate([2], max_tokens=1)
+        assert len(steps) == 2

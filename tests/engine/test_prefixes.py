@@ -108,3 +108,13 @@ def test_pages_count_only_where_they_were():
 def test_a_bad_limit(value):
     with pytest.raises(InputError, match="prefix_cache must be True, False or a number of bytes"):
         load("attention", prefix_cache=value)
+
+
+def test_checkpoints_may_have_the_room_that_pages_leave():
+    chats = [random_ids(300, seed) for seed in range(3)]
+    with load("recurrent") as model:
+        for turn in range(4):
+            for chat in chats:
+                result = model.generate([*chat, 256], **REPLY)
+                assert not turn or result.stats.cached_tokens >= len(chat) - PAGE_SIZE
+                chat += [256, *result.tokens]

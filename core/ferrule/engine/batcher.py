@@ -15,14 +15,16 @@ from ferrule.errors import BackendError, FerruleError, OutOfMemoryError
 class Batcher:
     """Only `submit` may be called without the guard."""
 
-    def __init__(self, stepper: Stepper, seats: Seats) -> None:
+    def __init__(self, stepper: Stepper, seats: Seats, chunk: int) -> None:
         self._stepper = stepper
         self._seats = seats
         self._arrivals: deque[Sequence[Request]] = deque()
         self._waiting: dict[object, deque[Request]] = {}
         """By caller."""
         self.active: list[Request] = []
-        self._most = MAX_ACTIVE
+        self._limit = min(MAX_ACTIVE, chunk)
+        """So that a step has room for all that reply."""
+        self._most: float = self._limit
         self._steps = 0
         self._retried = False
 
@@ -38,12 +40,13 @@ class Batcher:
             self._order(batch)
         try:
             self._stepper.step(batch)
-            self._retried = False
+            if self._retried:  # Reading the same tokens again is no progress.
+                self._retried = not any(request.decoding for request in batch)
         except OutOfMemoryError as error:
             self._unseat_broken()
-            self._make_room(error)
+            self._make_room(batch, error)
         except BackendError as error:
-            for request in batch:
+            for request in [r for r in batch if r.seat and r.seat.busy] or batch:
                 request.error = error
         except BaseException:  # Such as Ctrl-C, which is meant for this thread's requests alone.
             for request in batch:
@@ -57,9 +60,12 @@ class Batcher:
         """Frees what has ended, and queues what has arrived."""
         for request in [request for request in self.active if request.over]:
             self._unseat(request)
-            self.active.remove(request)
-            self._most = min(self._most + 1, MAX_ACTIVE) if self.active else MAX_ACTIVE
             request.deliver()
+            self.active.remove(request)
+            # Slowly, since each time that memory runs out again costs work.
+            self._most = (
+                min(self._most + 1 / self._most, self._limit) if self.active else self._limit
+            )
         while self._arrivals:
             for request in self._arrivals[0]:
                 self._waiting.setdefault(request.caller, deque()).append(request)
@@ -85,7 +91,7 @@ class Batcher:
         running = Counter(request.caller for request in self.active)
         while callers := [c for c, queue in self._waiting.items() if queue and not queue[0].paused]:
             caller = min(callers, key=running.__getitem__)
-            if len(self.active) >= self._most:
+            if len(self.active) + 1 > self._most:
                 idle = [request for request in self.active if request.paused]
                 spare = [r for r in self.active if running[r.caller] > running[caller] + 1]
                 if not (yielding := idle or spare):
@@ -95,11 +101,14 @@ class Batcher:
             self.active.append(self._waiting[caller][0])
             running[self._waiting[caller].popleft().caller] += 1
 
-    def _make_room(self, error: OutOfMemoryError) -> None:
-        """First goes what is only kept for later, then the newest requests, and then whatever a
-        lone one can do without."""
+    def _make_room(self, batch: Sequence[Request], error: OutOfMemoryError) -> None:
+        """First goes what is kept for later or only saves time, and then the newest requests. A
+        lone one starts again once, with the pools at their shortest."""
         retried, self._retried = self._retried, True
-        if self._seats.give_back() and not retried:
+        lavish = [request for request in batch if not request.frugal]
+        for request in lavish:
+            request.frugal = True
+        if (self._seats.give_back() and not retried) or lavish:
             return
         if len(self.active) > 1:
             by_need = sorted(self.active, key=lambda request: request.paused)
@@ -110,9 +119,9 @@ class Batcher:
         (request,) = self.active
         self._unseat(request)
         self._seats.give_back()
-        if request.frugal:
+        if request.restarted:
             request.error = error
-        request.frugal = True
+        request.restarted = True
 
     def _preempt(self, request: Request) -> None:
         """It reads its tokens again later, but for those that the prefix cache still has."""

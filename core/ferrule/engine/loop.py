@@ -49,7 +49,9 @@ class Engine:
         drafter.start(scheduler, drafter.layout(layout))
         self.seats = Seats(runner.cache, drafter, options.prefix_cache)
         governor = Governor(drafter.n_min, drafter.n_max, options.back_off)
-        self.batcher = Batcher(Stepper(runner, self.seats, drafter, governor), self.seats)
+        self.batcher = Batcher(
+            Stepper(runner, self.seats, drafter, governor), self.seats, layout.chunk
+        )
         self.guard = Guard("model", partial(_close, scheduler, runner, drafter))
         self.turns = Turns(self.guard)
         weakref.finalize(self, self.guard.close).atexit = False
@@ -120,11 +122,11 @@ class Engine:
         finally:
             for request in left:
                 request.cancelled = True
-        return [result for request in requests if (result := request.pieces[-1].result)]
+        return [request.result() for request in requests]
 
     def stream(self, request: Request) -> Generator[Piece, None, None]:
         def ready() -> bool:
-            return bool(request.pieces or request.error)
+            return bool(request.cuts or request.done or request.error)
 
         request.streams = True
         try:
@@ -132,9 +134,9 @@ class Engine:
             while True:
                 while not ready():
                     self.turns.unless(ready, self.batcher.step)
-                if request.error and not request.pieces:
+                if request.error and not request.cuts:
                     raise request.error
-                yield (piece := request.pieces.popleft())
+                yield (piece := request.piece())
                 if piece.result:
                     return
         finally:
@@ -144,7 +146,8 @@ class Engine:
         caller = object()
         for request in requests:
             request.caller = caller
-        self.batcher.submit(requests)
+        if running := [request for request in requests if not request.done]:
+            self.batcher.submit(running)
 
     def _logits(self, ids: list[int]) -> Array:
         sequence, length = Tokens(ids), min(self._chunk, MAX_OUTPUTS)

@@ -10,6 +10,7 @@ import numpy as np
 
 from ferrule.engine.cache import PAGE_SIZE, CacheLayout, pool_bytes, suffix
 from ferrule.engine.pages import GONE, Pages
+from ferrule.errors import OutOfMemoryError
 from ferrule.ir import Array, Graph
 from ferrule.scheduler import Plan, Scheduler
 
@@ -69,9 +70,10 @@ class PagedCache:
         inputs.update(given or ())
         for pages in self.keys:
             inputs |= self._paging(pages, chunks, spans)
+        fresh = [] if self.states is None else _fresh_states(self.states, chunks, spans)
         try:
             if self.states is not None:
-                inputs |= _runs(self.states, chunks, spans)
+                inputs |= _runs(self.states, chunks, spans, fresh)
             outputs = self.scheduler.run(plan, inputs)
         except BaseException:
             for chunk in chunks if self.states is not None else ():
@@ -175,28 +177,51 @@ def _batch(chunks: Sequence[Chunk]) -> tuple[dict[str, Array], list[range]]:
     return inputs | {"rows": np.array(rows, np.int32)}, spans
 
 
-def _runs(pages: Pages, chunks: Sequence[Chunk], spans: Sequence[range]) -> dict[str, Array]:
-    """A chunk is cut into runs at its marks. The first updates its state in place, unless that is
-    marked or shared."""
+def _stops(chunk: Chunk, span: range) -> list[int]:
+    """A chunk is cut into runs at its marks."""
+    return [*(mark for mark in chunk.marks if span.start < mark < span.stop), span.stop]
+
+
+def _in_place(pages: Pages, chunk: Chunk, start: int) -> bool:
+    """Whether its first run may overwrite the state that it starts from."""
+    source = chunk.sequence.states.get(start)
+    return not (source is None or start in chunk.marks or pages.shared(source))
+
+
+def _fresh_states(pages: Pages, chunks: Sequence[Chunk], spans: Sequence[range]) -> list[int]:
+    """All that a step needs, or none. Each may evict a checkpoint, and so unshare a state."""
+    fresh: list[int] = []
+
+    def needed() -> int:
+        pairs = zip(chunks, spans, strict=True)
+        return sum(len(_stops(c, span)) - _in_place(pages, c, span.start) for c, span in pairs)
+
+    try:
+        for _ in range(needed()):
+            fresh.append(pages.take())
+    except OutOfMemoryError:
+        if len(fresh) < needed():
+            pages.release(fresh)
+            raise
+    return fresh
+
+
+def _runs(
+    pages: Pages, chunks: Sequence[Chunk], spans: Sequence[range], fresh: list[int]
+) -> dict[str, Array]:
     runs: list[int] = []
     sources: list[int] = []
     targets: list[int] = []
     for chunk, span in zip(chunks, spans, strict=True):
         states, start = chunk.sequence.states, span.start
-        for stop in [*(mark for mark in chunk.marks if start < mark < span.stop), span.stop]:
+        for stop in _stops(chunk, span):
             source = states.get(start)
-            if (
-                source is None
-                or start != span.start
-                or start in chunk.marks
-                or pages.shared(source)
-            ):
-                states[stop] = pages.take()
-            else:
-                states[stop] = states.pop(start)
+            in_place = start == span.start and _in_place(pages, chunk, start)
+            states[stop] = states.pop(start) if in_place else fresh.pop(0)
             runs += [len(sources)] * (stop - start)
             sources.append(states[stop] if source is None else source)
             targets.append(states[stop])
             start = stop
+    pages.release(fresh)
     columns = {"runs": runs, "sources": sources, "targets": targets}
     return {name: np.array(column, np.int32) for name, column in columns.items()}

@@ -65,17 +65,13 @@ class PrefixCache:
         self._partial = [pages for pages in self._owners if pages.window or pages.recurrent]
         self._whole = [pages for pages in self._owners if pages not in self._partial]
         self.nbytes = 0
-        self.limit = 0
+        self.limit = sum(map(self._usual_bytes, self._owners)) if limit is True else int(limit)
         for pages in self._owners if limit else ():
-            layout = caches[self._owners[pages]].layout
-            kept = pages.fitted
             if pages in self._partial:
-                each = min(-(-pages.window // PAGE_SIZE), layout.pages_per_sequence) or 1
-                kept = _CHECKPOINTS * layout.sequences * each
-            kept = kept if limit is True else limit // pages.nbytes
-            pages.planned = max(pages.fitted, kept + pages.fitted * (pages in self._partial))
+                pages.planned += self.limit // pages.nbytes
+            elif limit is not True:
+                pages.planned = max(pages.planned, self.limit // pages.nbytes)
             pages.evict = self._evict_for
-            self.limit = self.limit + kept * pages.nbytes if limit is True else limit
 
     def recall(self, sequences: Sequence[Tokens], most: int) -> Lease:
         """Gives empty sequences all that is kept of their first `most` tokens."""
@@ -140,6 +136,13 @@ class PrefixCache:
         """Of all that no sequence is using."""
         while self._evict(self._checkpoints, self._idle):
             pass
+
+    def _usual_bytes(self, pages: Pages) -> int:
+        if pages not in self._partial:
+            return pages.fitted * pages.nbytes
+        layout = self._caches[self._owners[pages]].layout
+        each = min(-(-pages.window // PAGE_SIZE), layout.pages_per_sequence) or 1
+        return _CHECKPOINTS * layout.sequences * each * pages.nbytes
 
     def _key(self, ids: Sequence[int], parent: _Node) -> tuple[int, ...]:
         return tuple(ids[parent.length : parent.length + PAGE_SIZE + self._lookahead])

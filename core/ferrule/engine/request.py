@@ -20,8 +20,8 @@ _MOST_UNREAD = 16
 
 
 class Request:
-    """Its caller reads `pieces`, `done` and `error`, and may set `cancelled` at any time. The rest
-    belongs to whoever takes a step."""
+    """Its caller reads `cuts`, `done` and `error`, takes each `piece`, and may set `cancelled` at
+    any time. The rest belongs to whoever takes a step, who only ever adds to what a piece reads."""
 
     def __init__(
         self, prompt: list[int], options: GenerationOptions, reply: Reply | None, context: int
@@ -30,11 +30,13 @@ class Request:
         self.sampler = Sampler(options)
         self.caller: object = None
         self.streams = self.done = self.cancelled = False
-        self.pieces: deque[Piece] = deque()
+        self.cuts: deque[tuple[int, int]] = deque()
+        """Where each unread piece of a stream ends: after so many deltas, and so many tokens."""
         self.error: Exception | None = None
         self.seat: Seat | None = None
         self.frugal = False
         """Memory has run out under it, so it does without drafts and checkpoints."""
+        self.restarted = False
         self.torn = False
         """While a token is only partly taken."""
         self._options = options
@@ -44,7 +46,8 @@ class Request:
             context, len(prompt) + (context if options.max_tokens is None else options.max_tokens)
         )
         self._deltas: list[Delta] = []
-        self._shown = self._shown_tokens = 0
+        self._cut = 0
+        self._shown = 0, len(prompt)
         self._logprobs: list[Logprob] = []
         self._prompt_logprobs: list[Logprob] = []
         self._cached_tokens: int | None = None
@@ -53,7 +56,7 @@ class Request:
         self._finish_reason: FinishReason | None = None
         if not self.remaining and self.reusable == len(prompt) - 1:
             self._finish("length")
-            self.deliver()
+            self.done = True
 
     @property
     def over(self) -> bool:
@@ -61,7 +64,7 @@ class Request:
 
     @property
     def paused(self) -> bool:
-        return len(self.pieces) >= _MOST_UNREAD
+        return len(self.cuts) >= _MOST_UNREAD
 
     @property
     def remaining(self) -> int:
@@ -127,14 +130,22 @@ class Request:
     def spend(self, seconds: float, decoding: bool) -> None:
         """Ends a step."""
         self._seconds[decoding] += seconds
-        if self.streams and self._shown < len(self._deltas) and not self._finish_reason:
-            self.pieces.append(self._piece())
+        if self.streams and self._cut < len(self._deltas) and not self.over:
+            self.cuts.append((len(self._deltas), len(self.ids)))
+            self._cut = len(self._deltas)
 
     def deliver(self) -> None:
-        """Hands the result over, if there is one."""
-        if self._finish_reason and not (self.done or self.error):
-            self.pieces.append(self._piece(self._result(self._finish_reason)))
-            self.done = True
+        """Once it is over, and no step will touch it again."""
+        self.done = bool(self._finish_reason and not self.error)
+
+    def piece(self) -> Piece:
+        """Up to the next cut, or if there is none and it is `done`, to the end."""
+        result = None if self.cuts else self.result()
+        end = self.cuts.popleft() if result is None else (len(self._deltas), len(self.ids))
+        (delta, token), self._shown, skip = self._shown, end, self._prompt_tokens
+        text, reasoning, calls = _joined(self._deltas[delta : end[0]])
+        logprobs = self._logprobs[token - skip : end[1] - skip]
+        return Piece(text, result, reasoning, calls, self.ids[token : end[1]], logprobs)
 
     def _take(
         self, logits: Array, candidates: Array | None, guess: int | None, odds: Odds | None
@@ -173,14 +184,8 @@ class Request:
         calls = reason == "stop" and self._reply and self._reply.tool_calls
         self._finish_reason = "tool_calls" if calls else reason
 
-    def _piece(self, result: Result | None = None) -> Piece:
-        deltas, self._shown = self._deltas[self._shown :], len(self._deltas)
-        first, self._shown_tokens = self._shown_tokens, len(self.ids) - self._prompt_tokens
-        tokens = self.ids[self._prompt_tokens + first :]
-        text, reasoning, calls = _joined(deltas)
-        return Piece(text, result, reasoning, calls, tokens, self._logprobs[first:])
-
-    def _result(self, reason: FinishReason) -> Result:
+    def result(self) -> Result:
+        assert self._finish_reason
         count, (prompt, decode) = self._prompt_tokens, self._seconds
         stats = Stats(
             count, prompt, decode, self._cached_tokens or 0, self._drafted, self._accepted
@@ -190,7 +195,7 @@ class Request:
         return Result(
             text,
             self.ids[count:],
-            reason,
+            self._finish_reason,
             stats,
             reasoning,
             calls,

@@ -26,7 +26,7 @@ from ferrule.engine.paged import Tokens, first_seen
 from ferrule.engine.pages import GONE, Pages
 from ferrule.engine.request import Request
 from ferrule.engine.seat import Seat
-from ferrule.errors import InputError
+from ferrule.errors import InputError, OutOfMemoryError
 from ferrule.weights import Checkpoint
 from ferrule.weights.replacing import replacing
 
@@ -47,24 +47,30 @@ class SavedStates:
         if _is_other_file(destination := _path(path)):
             raise InputError(f"{path} exists and is no saved state, so it is left as it is.")
         header = {"format": _FORMAT, "version": _VERSION, **self._identity, "tokens": ids}
-        request = Request(ids[: length + 1], GenerationOptions(max_tokens=1), None, length + 2)
+        first, again = (
+            Request(ids[: length + 1], GenerationOptions(max_tokens=1), None, length + 2)
+            for _ in range(2)
+        )
 
         def write() -> None:
-            """All in one turn, so that nothing evicts the pages first."""
-            engine.batcher.submit([request])
-            while not request.over:
+            """In one turn, so that nothing evicts the pages first. They are normally all there."""
+            engine.batcher.submit([again])
+            while not again.over:
                 engine.batcher.step()
-            if request.error:
-                raise request.error
+            if again.error:
+                raise again.error
             with self._seats.borrowed(ids, length) as seat:
+                if seat.sequence.cached < length and again.frugal:
+                    raise OutOfMemoryError("There is no memory left to hold a copy of the state.")
                 if seat.sequence.cached < length:
                     raise self._no_room(length)
                 self._write(destination, header, seat)
 
         try:
+            engine.complete([first])
             engine.turns.call(write)
         finally:
-            request.cancelled = True
+            again.cancelled = True
 
     def restore(self, path: str | os.PathLike[str]) -> list[int]:
         self._engine.check()

@@ -23,7 +23,7 @@ class Seat:
     replying: bool = False
     """Whether it has read its prompt, and sampled from it."""
     busy: bool = False
-    """From when a step may have cached a draft, until that is dealt with."""
+    """From when a step may have cached anything, until that is dealt with."""
 
     @property
     def broken(self) -> bool:

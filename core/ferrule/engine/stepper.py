@@ -13,7 +13,7 @@ from ferrule.engine.paged import Chunk
 from ferrule.engine.request import Request
 from ferrule.engine.runner import MAX_OUTPUTS, Runner
 from ferrule.engine.seat import Seat, Seats
-from ferrule.errors import InputError, ModelError
+from ferrule.errors import InputError, ModelError, OutOfMemoryError
 from ferrule.ir import Array
 
 
@@ -27,6 +27,10 @@ class _Part:
     chunk: Chunk
     decoding: bool
     draft: Draft = NO_DRAFT
+
+    def fills(self, stop: int) -> bool:
+        """Whether a page ends between its start and that length."""
+        return stop // PAGE_SIZE > self.start // PAGE_SIZE
 
 
 class Stepper:
@@ -51,7 +55,7 @@ class Stepper:
         select = True
         for part in parts:
             select &= self._mark(part)
-        outputs = self._runner.run([part.chunk for part in parts], select)
+        outputs = self._run(parts, select)
         accepted = self._commit(parts, outputs)
         if governed and plans == self._cache.scheduler.compiled:
             plain &= not any(part.draft.tokens for part in parts)
@@ -95,7 +99,7 @@ class Stepper:
                 room -= length
         if asks:
             for index in asks:
-                able[index].seat.busy = True
+                able[index].seat.busy = bool(drafter.cache)
             drafter.draft([*asks.values()])
         for index, ask in asks.items():
             part = able[index]
@@ -108,7 +112,7 @@ class Stepper:
         """Says where its recurrent states are kept, and gives whether candidates will do."""
         seat, chunk, request = part.seat, part.chunk, part.request
         stop = part.start + chunk.count
-        if stop // PAGE_SIZE > part.start // PAGE_SIZE and not request.frugal:
+        if part.fills(stop) and not request.frugal:
             chunk.marks = seat.marks = self._seats.prefixes.marks(seat.lease, part.start, stop)
         if part.draft.tokens:
             # A draft that fails past the last snapshot goes back to that, and reads the rest again.
@@ -116,12 +120,21 @@ class Stepper:
             chunk.marks = sorted({*chunk.marks, *snapshots})
         return not chunk.outputs or request.takes_candidates(bool(part.draft.tokens))
 
+    def _run(self, parts: Sequence[_Part], select: bool) -> dict[str, Array]:
+        idle = [part.seat for part in parts if not part.seat.busy]
+        for seat in idle:
+            seat.busy = True
+        try:
+            return self._runner.run([part.chunk for part in parts], select)
+        except OutOfMemoryError:  # It has cached nothing.
+            for seat in idle:
+                seat.busy, seat.marks = False, ()
+            raise
+
     def _commit(self, parts: Sequence[_Part], outputs: dict[str, Array]) -> int:
         """Gives how many drafted tokens were accepted."""
         logits, ids, tapped = outputs["logits"], outputs.get("ids"), outputs.get("tapped")
         row = first = total = 0
-        for part in parts:
-            part.seat.busy = True
         for part in parts:
             request, seat, chunk, drafted = part.request, part.seat, part.chunk, part.draft.tokens
             rows, valid = slice(row, row + chunk.outputs), chunk.count - len(drafted)
@@ -132,10 +145,8 @@ class Stepper:
                     )
                 except (InputError, ModelError) as error:
                     request.error, accepted = error, 0
-                valid, total = (
-                    min(valid + accepted, len(request.ids) - part.start),
-                    total + accepted,
-                )
+                total += accepted
+                valid = min(valid + accepted, len(request.ids) - part.start)
                 if drafted:
                     self._cache.rewind(seat.sequence, part.start + valid)
                     seat.reach = self._governor.next_length(seat.reach, len(drafted), accepted)
@@ -146,13 +157,9 @@ class Stepper:
         return total
 
     def _keep(self, parts: Sequence[_Part]) -> None:
-        filled = [
-            p.seat for p in parts if p.seat.sequence.cached // PAGE_SIZE > p.start // PAGE_SIZE
-        ]
+        filled = [part.seat for part in parts if part.fills(part.seat.sequence.cached)]
         if filled:
-            self._drafter.settle(
-                [(seat.track, seat.sequence.cached, seat.marks) for seat in filled]
-            )
+            self._drafter.settle([(s.track, s.sequence.cached, s.marks) for s in filled])
         for seat in filled:
             self._seats.keep(seat)
         for part in parts:

@@ -5,6 +5,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from queue import SimpleQueue
 from typing import ParamSpec, TypeVar
 
 from ferrule.errors import FerruleError
@@ -14,13 +15,21 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
+class _Waiter:
+    def __init__(self, done: Callable[[], object]) -> None:
+        self.done = done
+        self.thread = threading.get_ident()
+        self.bell: SimpleQueue[None] = SimpleQueue()
+
+
 class Turns:
-    """First come, first served, which a lock does not promise."""
+    """First come, first served, which a lock does not promise. The queue changes only by single
+    list operations, so there is no lock for Ctrl-C to leave held."""
 
     def __init__(self, guard: Guard) -> None:
         self._guard = guard
-        self._changed = threading.Condition()
-        self._queue: list[int] = []
+        self._queue: list[_Waiter] = []
+        self._threads: set[int] = set()
 
     def call(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         results: list[T] = []
@@ -30,20 +39,27 @@ class Turns:
     def unless(self, done: Callable[[], object], work: Callable[[], None]) -> None:
         """Does `work` in its turn, unless another thread's turn makes it `done` before that."""
         self._guard.check()  # A forked child would wait for threads that are not there.
-        queue, thread = self._queue, threading.get_ident()
-        if thread in queue:
+        queue, waiter, first = self._queue, _Waiter(done), False
+        if waiter.thread in self._threads:
             raise FerruleError("A signal handler cannot use the model it interrupted.")
         try:
-            with self._changed:
-                queue.append(thread)
-                while queue[0] != thread and not done():
-                    self._changed.wait()
-            if not done():
+            self._threads.add(waiter.thread)
+            queue.append(waiter)
+            while not (first := queue[0] is waiter) and not done():
+                waiter.bell.get()
+            if first and not done():
                 self._guard.call(work)
         finally:
-            with self._changed:
-                if thread in queue:
-                    first = queue[0] == thread
-                    queue.remove(thread)
-                    if first and queue:
-                        self._changed.notify_all()
+            try:
+                self._leave(waiter, first)
+            except BaseException:  # Ctrl-C here would leave all the others waiting.
+                self._leave(waiter, first)
+                raise
+
+    def _leave(self, waiter: _Waiter, had_turn: bool) -> None:
+        if waiter in self._queue:
+            self._queue.remove(waiter)
+        self._threads.discard(waiter.thread)
+        for at, other in enumerate(self._queue[: None if had_turn else 1]):
+            if not at or other.done():
+                other.bell.put(None)

@@ -80,18 +80,16 @@ class Tapped(Drafter, Generic[H]):
 
     def graphs(self, layout: CacheLayout, scheduler: Scheduler | None = None) -> list[Graph]:
         selects = bool(scheduler and self._can_select(scheduler))
-        keys = plan_keys(min(layout.chunk, self.widest))[: None if scheduler else 1]
-        passes = [Pass(kind, *key) for key in keys for kind in self.passes(*key[:2])]
-        sizes = {bucket(count, layout.chunk) for count in (1, FEW_TOKENS, layout.chunk)}
-        passes += [Pass(STORE, size) for size in sorted(sizes)[: None if scheduler else 1]]
+        passes = self._passes(layout, slice(None if scheduler else 1))
         return [self._graph(each, layout) for each in passes if selects or not each.selects]
 
     def start(self, scheduler: Scheduler, layout: CacheLayout) -> None:
+        """What cannot be loaded or run fails now, and a lone reply waits for no plan."""
         self.cache = PagedCache(scheduler, layout)
         self._selects = self._can_select(scheduler)
-        # Between them they read every weight, so what cannot be loaded or run fails now.
-        self._plan(Pass(self.passes(1, 1)[0], 1, 1, self._selects))
-        self._plan(Pass(STORE, layout.chunk))
+        for each in self._passes(layout, slice(None)):
+            if each.kind == STORE or (each.tokens <= FEW_TOKENS and each.selects == self._selects):
+                self._plan(each)
 
     def close(self) -> None:
         super().close()
@@ -156,6 +154,13 @@ class Tapped(Drafter, Generic[H]):
         if "ids" not in outputs:
             return logits, ids
         return logits, outputs["ids"][row] if ids is None else ids[outputs["ids"][row]]
+
+    def _passes(self, layout: CacheLayout, sizes: slice) -> list[Pass]:
+        """`sizes` picks among them, from the smallest up."""
+        keys = plan_keys(min(layout.chunk, self.widest))[sizes]
+        passes = [Pass(kind, *key) for key in keys for kind in self.passes(*key[:2])]
+        stores = {bucket(count, layout.chunk) for count in (1, FEW_TOKENS, layout.chunk)}
+        return passes + [Pass(STORE, size) for size in sorted(stores)[sizes]]
 
     def _graph(self, key: Pass, layout: CacheLayout) -> Graph:
         step = HeadStep(key.tokens, layout)
