@@ -98,8 +98,8 @@ def main() -> None:
 
     cpu = next(device.name for device in runtime.devices() if device.backend == "cpu")
     print(f"{cpu}, {args.threads} threads; median (range) of {args.rounds} rounds\n")
-    print("| Task | Drafter | Tokens/s | Against none | Prompt's rate against none | Accepted |")
-    print("|---|---|---|---|---|---|")
+    print("| Task | Drafter | Tokens/s | Against none | Accepted |")
+    print("|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         helpful: dict[str, dict[str, Any]] = {
             "plain": {},
@@ -124,7 +124,6 @@ def main() -> None:
                 cells = (
                     spread([(args.tokens - 1) / own.decode_seconds for _, own in pairs], 1),
                     spread([plain.decode_seconds / own.decode_seconds for plain, own in pairs], 3),
-                    spread([plain.prompt_seconds / own.prompt_seconds for plain, own in pairs], 2),
                     f"{accepted} of {sum(x.drafted for x in stats[name])}",
                 )
                 print(f"| {task} | {name} | {' | '.join(cells)} |", flush=True)

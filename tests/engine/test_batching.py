@@ -261,3 +261,16 @@ def test_a_tiny_chunk_lets_a_new_caller_in():
         model._engine.batcher.step()
         model.generate([2], max_tokens=1)
         assert len(steps) == 2
+
+
+def test_a_request_that_ends_as_its_drafter_runs_out_of_memory(monkeypatch):
+    def settle(tracks):
+        raise OutOfMemoryError("There is no more.")
+
+    with load("attention", draft=family("attention")) as model:
+        monkeypatch.setattr(model._engine.drafter, "settle", settle)
+        requests = [submit(model, random_ids(32, seed), max_tokens=1) for seed in range(2)]
+        for request in requests:
+            request.frugal = True
+        model._engine.batcher.step()
+        assert [len(request.result().tokens) for request in requests if request.done] == [1, 1]

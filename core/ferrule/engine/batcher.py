@@ -63,9 +63,8 @@ class Batcher:
             request.deliver()
             self.active.remove(request)
             # Slowly, since each time that memory runs out again costs work.
-            self._most = (
-                min(self._most + 1 / self._most, self._limit) if self.active else self._limit
-            )
+            more = 1 / self._most if self.active else self._limit
+            self._most = min(self._most + more, self._limit)
         while self._arrivals:
             for request in self._arrivals[0]:
                 self._waiting.setdefault(request.caller, deque()).append(request)
@@ -104,11 +103,12 @@ class Batcher:
     def _make_room(self, batch: Sequence[Request], error: OutOfMemoryError) -> None:
         """First goes what is kept for later or only saves time, and then the newest requests. A
         lone one starts again once, with the pools at their shortest."""
+        self.sweep()  # One that has just ended must not be put back to wait.
         retried, self._retried = self._retried, True
         lavish = [request for request in batch if not request.frugal]
         for request in lavish:
             request.frugal = True
-        if (self._seats.give_back() and not retried) or lavish:
+        if (self._seats.give_back() and not retried) or lavish or not self.active:
             return
         if len(self.active) > 1:
             by_need = sorted(self.active, key=lambda request: request.paused)
