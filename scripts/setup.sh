@@ -82,6 +82,11 @@ install_software_devices() {
     rm -f "$VENV/build.stamp" # There may be a newer glslc.
 }
 
+# The tests of the chat page drive a real browser.
+install_browser() {
+    command -v chromium >/dev/null || install_packages chromium
+}
+
 # The slow tests run the Arm kernels under emulation.
 install_arm_tools() {
     local missing=()
@@ -130,6 +135,7 @@ set_up() {
         if [[ " $* " == *" dev "* ]]; then
             when_changed devices "$ROOT/scripts/setup.sh" $(command -v micromamba) -- \
                 install_software_devices
+            install_browser
         fi
         when_changed build "${BUILT_FROM[@]}" $(command -v glslc) -- build
         for extra; do

@@ -17,7 +17,7 @@ from scripts.gpu_check import PYTHON, CheckError, checkout
 
 LIMIT = 64 << 20
 
-_UNUSED = {"huggingface_hub", "jinja2", "safetensors"}
+_UNUSED = {"huggingface_hub", "jinja2", "llguidance", "safetensors"}
 """The check reads only GGUF files, and never chats."""
 _WITHOUT_DEPENDENCIES = {"gguf", "tokenizers"}
 """Theirs are for downloading, but for PyYAML, which gguf imports."""

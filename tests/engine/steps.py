@@ -7,10 +7,14 @@ from ferrule.engine.paged import Chunk, Tokens
 from tests.models.tiny import random_ids
 
 
+def request_for(model, prompt, **options):
+    return model._intake.request(prompt, model._intake.options(options))
+
+
 def decoding(model):
     """A generator of steps, of which the next is the first that decodes."""
     batcher = model._engine.batcher
-    (request,) = model._requests([[1, 2]], model._options({"temperature": 0}))
+    request = request_for(model, [1, 2], temperature=0)
 
     def steps():
         try:

@@ -12,13 +12,13 @@ import pytest
 from ferrule import FerruleError, InputError, OutOfMemoryError
 from ferrule.engine.pages import Pages
 from tests.engine.families import FAMILIES, LETTERS, SEEDED, family, load, logits_seen, steps_of
-from tests.engine.steps import held
+from tests.engine.steps import held, request_for
 from tests.models.tiny import VOCABULARY, random_ids
 
 
 def submit(model, prompt, **options):
-    (request,) = model._requests([prompt], model._options(SEEDED | options))
-    model._engine._submit([request])
+    request = request_for(model, prompt, **SEEDED | options)
+    model._engine.submit([request])
     return request
 
 
@@ -125,8 +125,8 @@ def test_short_prompts_do_not_starve_a_long_one():
 
 def test_a_large_batch_does_not_hold_up_another_caller():
     with load("attention") as model:
-        batch = model._requests([[at] for at in range(100)], model._options(SEEDED))
-        model._engine._submit(batch)
+        batch = [request_for(model, [at], **SEEDED) for at in range(100)]
+        model._engine.submit(batch)
         model._engine.batcher.step()
         assert len(model.generate([1], max_tokens=3, **SEEDED).tokens) == 3
         assert max(len(request.ids) for request in batch) == 5
@@ -238,7 +238,7 @@ def test_ctrl_c_at_any_call_of_a_step_hangs_and_garbles_nothing():
         for count in itertools.count(1):
             stream = model.generate([1], stream=True, **options)
             text = next(stream).text
-            requests = model._requests([[2]], model._options({"max_tokens": 3, **SEEDED}))
+            requests = [request_for(model, [2], max_tokens=3, **SEEDED)]
             try:
                 interrupt_at(count)
                 model._engine.complete(requests)
@@ -257,7 +257,7 @@ def test_ctrl_c_at_any_call_of_a_step_hangs_and_garbles_nothing():
 
 def test_a_tiny_chunk_lets_a_new_caller_in():
     with load("attention", prefill_chunk=4) as model, steps_of(model) as steps:
-        model._engine._submit(model._requests([[1]] * 4, model._options(SEEDED)))
+        model._engine.submit([request_for(model, [1], **SEEDED) for _ in range(4)])
         model._engine.batcher.step()
         model.generate([2], max_tokens=1)
         assert len(steps) == 2

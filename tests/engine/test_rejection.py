@@ -64,7 +64,7 @@ def test_whole_replies_through_the_engine(tmp_path, bounds):
     options = {"draft": model_file(2), "verify": "rejection", "back_off": False, **bounds}
     with runtime.load(model_file(1), "cpu", threads=1, **options) as model:
         sets = [GenerationOptions(max_tokens=4, seed=seed, **OPEN) for seed in range(5000)]
-        results = model._engine.complete([model._requests([[0]], each)[0] for each in sets])
+        results = model._engine.complete([model._intake.request([0], each) for each in sets])
         first = Counter(result.tokens[0] for result in results).most_common(1)[0][0]
         chances = {}
         for reply in np.ndindex(3, 3, 3):

@@ -149,7 +149,7 @@ def test_the_bytes_that_a_step_reads(models, options, reads):
 def test_one_request_that_needs_all_logits_gets_them_for_its_steps(models):
     def tokens(model):
         sets = {"max_tokens": 3, "seed": 0}, {"max_tokens": 1, "seed": 0, "top_k": 0}
-        requests = [model._requests([[1]], model._options(options))[0] for options in sets]
+        requests = [model._intake.request([1], model._intake.options(options)) for options in sets]
         return [result.tokens for result in model._engine.complete(requests)]
 
     plain, model, device = models

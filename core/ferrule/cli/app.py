@@ -11,6 +11,7 @@ from ferrule.cli.inspect import inspect
 from ferrule.cli.new_backend import new_backend
 from ferrule.cli.perplexity import perplexity
 from ferrule.cli.run import run
+from ferrule.cli.serve import serve
 
 app = typer.Typer(
     help="Runs GGUF language models.",
@@ -21,6 +22,17 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 
-COMMANDS = (run, devices, inspect, convert, bench, perplexity, explain, conformance, new_backend)
+COMMANDS = (
+    run,
+    serve,
+    devices,
+    inspect,
+    convert,
+    bench,
+    perplexity,
+    explain,
+    conformance,
+    new_backend,
+)
 for command in COMMANDS:
     app.command()(command)

@@ -18,6 +18,8 @@ from ferrule.errors import InputError
 Command = Callable[..., None]
 Group = Mapping[str, inspect.Parameter]
 Values = dict[str, Any]
+Aliases = Mapping[str, tuple[str, ...]]
+_NONE: Aliases = {}
 
 Source = Annotated[
     str,
@@ -93,14 +95,14 @@ _UNSAID = {"top_k": int, "top_p": float, "min_p": float, "prefix_cache": int}
 """The flags that are passed on only if given, since their defaults depend on other options."""
 
 
-def _flag(name: str, kind: Any, default: object) -> inspect.Parameter:
+def _flag(name: str, kind: Any, default: object, *others: str) -> inspect.Parameter:
     spelling = name.replace("_", "-")
     switch = f"--{spelling}/--no-{spelling}" if default is True else f"--{spelling}"
     shown: bool | str = True
     if name in _UNSAID:
         kind, shown, default = _UNSAID[name] | None, default is not True and str(default), None
     metavar = (_REPEATED | _LISTED).get(name)
-    option = typer.Option(switch, help=HELP.get(name), metavar=metavar, show_default=shown)
+    option = typer.Option(switch, *others, help=HELP.get(name), metavar=metavar, show_default=shown)
     if name in _REPEATED:
         kind = list[str] | None
     elif name in _LISTED or name in _TEXTUAL:
@@ -110,18 +112,21 @@ def _flag(name: str, kind: Any, default: object) -> inspect.Parameter:
     )
 
 
-def _group(options: type[LoadOptions | GenerationOptions], **defaults: object) -> Group:
+def _group(
+    options: type[LoadOptions | GenerationOptions], aliases: Aliases = _NONE, **defaults: object
+) -> Group:
     kinds = get_type_hints(options)
     return {
-        field.name: _flag(field.name, kinds[field.name], defaults.get(field.name, field.default))
+        name: _flag(name, kinds[name], defaults.get(name, field.default), *aliases.get(name, ()))
         for field in fields(options)
+        for name in [field.name]
     }
 
 
-def loading(**defaults: object) -> Group:
-    """The arguments of `runtime.load`, with any defaults that a command sets for itself."""
+def loading(aliases: Aliases = _NONE, **defaults: object) -> Group:
+    """The arguments of `runtime.load`, with any names and defaults that a command adds."""
     backend = inspect.signature(runtime.load).parameters["backend"].default
-    options = _group(LoadOptions, progress=True, **defaults)
+    options = _group(LoadOptions, aliases, progress=True, **defaults)
     return {"backend": _flag("backend", str, backend), **options}
 
 

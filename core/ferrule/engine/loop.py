@@ -113,7 +113,7 @@ class Engine:
             return bool(left[-1].done or left[-1].error)
 
         try:
-            self._submit(requests)
+            self.submit(requests)
             while left:
                 while not settled():
                     self.turns.unless(settled, self.batcher.step)
@@ -126,11 +126,11 @@ class Engine:
 
     def stream(self, request: Request) -> Generator[Piece, None, None]:
         def ready() -> bool:
-            return bool(request.cuts or request.done or request.error)
+            return request.ready
 
         request.streams = True
         try:
-            self._submit([request])
+            self.submit([request])
             while True:
                 while not ready():
                     self.turns.unless(ready, self.batcher.step)
@@ -142,7 +142,7 @@ class Engine:
         finally:
             request.cancelled = True
 
-    def _submit(self, requests: Sequence[Request]) -> None:
+    def submit(self, requests: Sequence[Request]) -> None:
         caller = object()
         for request in requests:
             request.caller = caller

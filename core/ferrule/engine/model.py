@@ -4,29 +4,24 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 import numpy as np
 
+from ferrule.engine.intake import Intake, Messages, Prompt
 from ferrule.engine.loop import Engine
-from ferrule.engine.options import GenerationOptions, generation_options
 from ferrule.engine.pooling import pooling, unit
 from ferrule.engine.request import Request
 from ferrule.engine.results import Piece, Result
-from ferrule.errors import ContextError, InputError, ModelError
+from ferrule.errors import ContextError, InputError
 from ferrule.ir import Array
 from ferrule.scheduler import Placement
-from ferrule.text import ChatTemplate, Replies, Tokenizer
 from ferrule.weights import Checkpoint
 
 if TYPE_CHECKING:
     from ferrule.engine.saved import SavedStates
-
-Prompt = str | Sequence[int]
-Messages = Sequence[Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -57,11 +52,7 @@ class Model:
         self.fitted = fitted
         """The load options that were chosen to fit the free memory. Empty if none had to be."""
         self._saved: SavedStates | None = None
-        self._tokenizer: Tokenizer | None = None
-        try:
-            self._tokenizer = Tokenizer(checkpoint.metadata)
-        except ModelError as error:  # Token ids need no vocabulary, so only text is refused.
-            self._why_no_text = str(error)
+        self._intake = Intake(checkpoint, engine)
         self.info = ModelInfo(
             checkpoint.path,
             checkpoint.metadata["general.architecture"],
@@ -92,7 +83,7 @@ class Model:
         self, prompt: Prompt, *, stream: bool = False, **options: Any
     ) -> Result | Iterator[Piece]:
         """Continues a text or a list of token ids, with no chat template."""
-        return self._answer(prompt, stream, self._options(options))
+        return self._answer(self._intake.request(prompt, self._intake.options(options)), stream)
 
     @overload
     def chat(
@@ -107,37 +98,32 @@ class Model:
     ) -> Result | Iterator[Piece]:
         """Answers a conversation, laid out by the model's own chat template."""
         variables = options.pop("template_variables", None)
-        if not isinstance(variables := {} if variables is None else variables, Mapping):
-            raise InputError(f"template_variables must be a mapping, not {variables!r:.80}.")
-        for name in variables:
-            if not isinstance(name, str) or name in ("messages", "tools"):
-                raise InputError(f"template_variables cannot have the name {name!r:.80}.")
-        parsed = self._options(options)
-        tools: dict[str, Any] = {"tools": parsed.tools} if parsed.tools else {}
-        prompt = self._template.encode(messages, **variables, **tools)
-        return self._answer(prompt, stream, parsed, chat=True)
+        parsed = self._intake.options(options)
+        prompt = self._intake.chat_prompt(messages, variables, parsed.tools)
+        return self._answer(self._intake.request(prompt, parsed, chat=True), stream)
 
     def generate_batch(self, prompts: Sequence[Prompt], **options: Any) -> list[Result]:
         """Continues several prompts together, which is faster than one by one."""
         if isinstance(prompts, str) or not np.iterable(prompts):
             raise InputError("generate_batch takes a list of prompts; for one, use generate.")
-        return self._engine.complete(self._requests(prompts, self._options(options)))
+        parsed = self._intake.options(options)
+        return self._engine.complete([self._intake.request(prompt, parsed) for prompt in prompts])
 
     def tokenize(
         self, text: str, add_special: bool = True, parse_special: bool = True
     ) -> list[int]:
-        return self._text().encode(text, add_special, parse_special)
+        return self._intake.tokenizer.encode(text, add_special, parse_special)
 
     def detokenize(self, ids: Sequence[int]) -> str:
         """Many models score more ids than they have tokens. Those ids have no text."""
-        padding = range(self._text().size, self.info.vocabulary)
+        padding = range(self._intake.tokenizer.size, self.info.vocabulary)
         if padding and np.iterable(ids):
             ids = [t for t in ids if not (isinstance(t, int | np.integer) and int(t) in padding)]
-        return self._text().decode(ids)
+        return self._intake.tokenizer.decode(ids)
 
     def logits(self, ids: Sequence[int]) -> Array:
         """float32[len(ids), vocabulary]: row i scores the token after `ids[i]`."""
-        self._require_decoder()
+        self._intake.require_decoder()
         return self._engine.logits(self._engine.check_prompt(ids))
 
     def embed(self, texts: Sequence[Prompt]) -> Array:
@@ -149,7 +135,7 @@ class Model:
         encoded: list[list[int]] = []
         for index, text in enumerate(texts):
             try:
-                encoded += self._encoded([text])
+                encoded.append(self._intake.encoded(text))
             except ContextError:
                 raise ContextError(
                     f"texts[{index}] is longer than the context of {engine.context:,} tokens. "
@@ -161,7 +147,7 @@ class Model:
 
     def save_state(self, path: str | os.PathLike[str], prompt: Prompt) -> None:
         """Writes what the model computes for a text or a list of token ids."""
-        self._saved_states().save(path, *self._encoded([prompt]))
+        self._saved_states().save(path, self._intake.encoded(prompt))
 
     def restore_state(self, path: str | os.PathLike[str]) -> list[int]:
         """Puts a saved state in the prefix cache, and gives its token ids."""
@@ -178,75 +164,15 @@ class Model:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _text(self) -> Tokenizer:
-        if self._tokenizer is None:
-            raise ModelError(self._why_no_text)
-        return self._tokenizer
-
-    @cached_property
-    def _template(self) -> ChatTemplate:
-        return ChatTemplate(self.info.metadata, self._text(), self.info.context)
-
-    @cached_property
-    def _replies(self) -> Replies:
-        return Replies(self.info.metadata, self._text(), self.info.vocabulary)
-
     def _saved_states(self) -> SavedStates:
         from ferrule.engine.saved import SavedStates  # Most programs need none.
 
         checkpoint = self._checkpoint
         self._engine.check()
-        self._require_decoder()
+        self._intake.require_decoder()
         assert checkpoint
         saved = self._saved = self._saved or SavedStates(self._engine, checkpoint)
         return saved
 
-    def _answer(
-        self, prompt: Prompt, stream: bool, options: GenerationOptions, chat: bool = False
-    ) -> Result | Iterator[Piece]:
-        requests = self._requests([prompt], options, chat)
-        return self._engine.stream(*requests) if stream else self._engine.complete(requests)[0]
-
-    def _options(self, given: Mapping[str, Any]) -> GenerationOptions:
-        engine, tokenizer = self._engine, self._tokenizer
-        mode = engine.options.advanced_sampling_mode
-        options = generation_options(given, mode, engine.vocabulary)
-        engine.check()
-        self._require_decoder()
-        engine.check_ids(options.logit_bias or (), "logit_bias")
-        if tokenizer and tokenizer.suppressed:
-            banned = {token: -np.inf for token in tokenizer.suppressed if token < engine.vocabulary}
-            options = replace(options, logit_bias={**banned, **(options.logit_bias or {})})
-        return options
-
-    def _requests(
-        self, prompts: Sequence[Prompt], options: GenerationOptions, chat: bool = False
-    ) -> list[Request]:
-        """All is checked here, so a stream fails when it is asked for, not when it is read."""
-        textual = self._tokenizer or options.stop or options.constrains
-        return [
-            Request(
-                ids,
-                options,
-                self._replies.start(ids, options, chat) if textual else None,
-                self._engine.context,
-            )
-            for ids in self._encoded(prompts)
-        ]
-
-    def _encoded(self, prompts: Sequence[Prompt]) -> list[list[int]]:
-        engine = self._engine
-        encoded = (
-            self._text().encode(prompt, context=engine.context)
-            if isinstance(prompt, str)
-            else prompt
-            for prompt in prompts
-        )
-        return [engine.check_prompt(ids) for ids in encoded]
-
-    def _require_decoder(self) -> None:
-        if not self._engine.causal:
-            raise ModelError(
-                f"{self.info.path} is an encoder ({self.info.architecture}): it scores no next "
-                "token. Use embed()."
-            )
+    def _answer(self, request: Request, stream: bool) -> Result | Iterator[Piece]:
+        return self._engine.stream(request) if stream else self._engine.complete([request])[0]

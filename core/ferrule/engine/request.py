@@ -63,6 +63,11 @@ class Request:
         return bool(self._finish_reason or self.cancelled or self.error)
 
     @property
+    def ready(self) -> bool:
+        """Whether its caller has something to take: a piece, or an error."""
+        return bool(self.cuts or self.done or self.error)
+
+    @property
     def paused(self) -> bool:
         return len(self.cuts) >= _MOST_UNREAD
 

@@ -1,0 +1,125 @@
+"""Runs one request to generate, and sends its answer whole or as server-sent events."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import json
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any, Protocol
+
+from starlette.concurrency import run_in_threadpool
+from starlette.responses import JSONResponse, Response
+from starlette.types import Receive, Scope, Send
+
+from ferrule.engine.intake import Prompt
+from ferrule.engine.request import Request
+from ferrule.engine.results import Piece, Result
+from ferrule.server.bodies import Sampling
+from ferrule.server.refusals import Refusal, is_anthropic
+from ferrule.server.service import Chat, Service
+
+Event = Mapping[str, Any] | str
+
+_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+class Dialect(Protocol):
+    """How one API words one answer."""
+
+    def whole(self, result: Result) -> dict[str, Any]: ...
+
+    def opening(self, prompt_tokens: int) -> Iterable[Event]: ...
+
+    def events(self, piece: Piece) -> Iterable[Event]:
+        """With the last piece, those that close the stream too."""
+
+
+class Answer(Response):
+    """Whatever is wrong with the request is raised before any byte is sent."""
+
+    def __init__(
+        self, service: Service, body: Sampling, prompt: Prompt | Chat, dialect: Dialect
+    ) -> None:
+        super().__init__()
+        self._service = service
+        self._body = body
+        self._prompt = prompt
+        self._dialect = dialect
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        tasks = [
+            asyncio.create_task(job) for job in (self._run(scope, receive, send), _left(receive))
+        ]
+        try:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in tasks:
+                task.cancel()
+            with contextlib.suppress(asyncio.CancelledError):
+                await tasks[0]
+
+    async def _run(self, scope: Scope, receive: Receive, send: Send) -> None:
+        service, path = self._service, scope["path"]
+        request = await run_in_threadpool(service.request, self._prompt, self._body.options())
+        request.streams, prompt_tokens = bool(self._body.stream), len(request.ids)
+        service.pump.start(request)
+        try:
+            if request.streams:
+                await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
+                await self._stream(request, prompt_tokens, path, send)
+                return await send({"type": "http.response.body"})
+            piece = await self._piece(request, None)
+            assert piece and piece.result
+            await JSONResponse(self._dialect.whole(piece.result))(scope, receive, send)
+        finally:
+            service.pump.end(request)
+
+    async def _piece(self, request: Request, seconds: float | None) -> Piece | None:
+        try:
+            piece = await self._service.pump.piece(request, seconds)
+        except Exception as error:
+            raise Refusal.of(error, running=True) from error
+        if piece and piece.result:
+            self._service.count(piece.result)
+        return piece
+
+    async def _stream(self, request: Request, prompt_tokens: int, path: str, send: Send) -> None:
+        given, named = self._body.sse_ping_interval, is_anthropic(path)
+        interval = self._service.settings.ping_seconds if given is None else given
+        spoke, piece = time.monotonic(), None
+
+        async def say(text: str) -> None:
+            nonlocal spoke
+            if text:
+                await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
+                spoke = time.monotonic()
+
+        await say(_encoded(self._dialect.opening(prompt_tokens), named))
+        try:
+            while not (piece and piece.result):
+                patience = spoke + interval - time.monotonic() if interval > 0 else None
+                piece = await self._piece(request, patience)
+                await say(_encoded(self._dialect.events(piece), named) if piece else ":\n\n")
+        except Refusal as refusal:
+            await say(_encoded([refusal.body(path)], named))
+
+
+async def _left(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+def _encoded(events: Iterable[Event], named: bool) -> str:
+    """JSON escapes every line break, so no text can end an event."""
+    lines = []
+    for event in events:
+        if named and not isinstance(event, str):
+            lines.append(f"event: {event['type']}\n")
+        lines.append(f"data: {event if isinstance(event, str) else json.dumps(event)}\n\n")
+    return "".join(lines)

@@ -1,0 +1,180 @@
+"""OpenAI's chat completions."""
+
+from __future__ import annotations
+
+import json
+import math
+import secrets
+import time
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from ferrule.engine.logprobs import Logprob
+from ferrule.engine.results import Piece, Result
+from ferrule.server.answers import Event
+from ferrule.server.bodies import Body, Sampling
+from ferrule.server.refusals import Refusal
+from ferrule.server.service import Chat, Service, timings
+
+
+class StreamOptions(Body):
+    include_usage: bool | None = None
+
+
+class NamedSchema(Body):
+    definition: dict[str, Any] = Field(alias="schema")
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+    definition: dict[str, Any] | None = Field(None, alias="schema")
+
+    def schema_to_hold(self) -> dict[str, Any] | None:
+        given = self.json_schema.definition if self.json_schema else self.definition
+        if self.type == "json_schema" and given is None:
+            raise Refusal(400, "response_format needs its json_schema.", "response_format")
+        return None if self.type == "text" else {"type": "object"} if given is None else given
+
+
+class ChatBody(Sampling):
+    messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    response_format: ResponseFormat | None = None
+    logprobs: bool | None = None
+    top_logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
+    stream_options: StreamOptions | None = None
+    reasoning_effort: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+    def chat(self) -> Chat:
+        variables: dict[str, Any] = {}
+        if (effort := self.reasoning_effort) is not None:
+            variables = (
+                {"enable_thinking": False} if effort == "none" else {"reasoning_effort": effort}
+            )
+        messages = [
+            message | {"role": "system"} if message.get("role") == "developer" else message
+            for message in self.messages
+        ]
+        return Chat(messages, variables | (self.chat_template_kwargs or {}))
+
+    def options(self) -> dict[str, Any]:
+        schema = self.response_format and self.response_format.schema_to_hold()
+        if schema is not None and self.json_schema is not None:
+            raise Refusal(400, "Give response_format or json_schema, not both.", "json_schema")
+        return super().options() | {
+            "json_schema": self.json_schema if schema is None else schema,
+            "tools": self.tools,
+            "tool_choice": self.tool_choice,
+            "parallel_tool_calls": self.parallel_tool_calls,
+            "logprobs": (self.top_logprobs or 0) if self.logprobs else None,
+        }
+
+
+class Completion:
+    """What the two kinds of completion share."""
+
+    def __init__(self, service: Service, prefix: str, stream: StreamOptions | None) -> None:
+        self.service = service
+        self._id = f"{prefix}-{secrets.token_hex(12)}"
+        self._created = int(time.time())
+        self._counts = bool(stream and stream.include_usage)
+
+    def envelope(self, kind: str, *choices: dict[str, Any]) -> dict[str, Any]:
+        return {
+            "id": self._id,
+            "object": kind,
+            "created": self._created,
+            "model": self.service.settings.alias,
+            "choices": [{"index": 0, **choice} for choice in choices],
+        }
+
+    def closing(self, last: dict[str, Any], result: Result) -> Iterator[Event]:
+        yield last | {"timings": timings(result)}
+        if self._counts:
+            yield last | {"choices": []} | accounts(result)
+        yield "[DONE]"
+
+
+def accounts(result: Result) -> dict[str, Any]:
+    prompt, reply = result.stats.prompt_tokens, len(result.tokens)
+    usage = {
+        "prompt_tokens": prompt,
+        "completion_tokens": reply,
+        "total_tokens": prompt + reply,
+        "prompt_tokens_details": {"cached_tokens": result.stats.cached_tokens},
+    }
+    return {"usage": usage, "timings": timings(result)}
+
+
+def finite(logprob: float) -> float:
+    """JSON has no infinity, and this is what OpenAI sends for one."""
+    return logprob if math.isfinite(logprob) else -9999.0
+
+
+class ChatDialect(Completion):
+    def __init__(self, service: Service, body: ChatBody) -> None:
+        super().__init__(service, "chatcmpl", body.stream_options)
+        self._scores = body.logprobs
+        self._calls: set[int] = set()
+
+    def whole(self, result: Result) -> dict[str, Any]:
+        message: dict[str, Any] = {"role": "assistant", "content": result.text}
+        if result.reasoning:
+            message["reasoning_content"] = result.reasoning
+        if result.tool_calls:
+            message["content"] = result.text or None
+            message["tool_calls"] = [
+                _call(call.id, call.name, json.dumps(call.arguments, ensure_ascii=False))
+                for call in result.tool_calls
+            ]
+        choice = {"message": message, "finish_reason": result.finish_reason}
+        choice |= self._logprobs(result.logprobs)
+        return self.envelope("chat.completion", choice) | accounts(result)
+
+    def opening(self, prompt_tokens: int) -> Iterable[Event]:
+        return [self._chunk({"role": "assistant", "content": ""})]
+
+    def events(self, piece: Piece) -> Iterator[Event]:
+        calls = []
+        for call in piece.tool_calls:
+            # Clients join up every string that they get, so a name must come only once.
+            rest = {"function": {"arguments": call.arguments}}
+            first = _call(call.id, call.name, call.arguments)
+            calls.append({"index": call.index} | (rest if call.index in self._calls else first))
+            self._calls.add(call.index)
+        parts = {"reasoning_content": piece.reasoning, "content": piece.text, "tool_calls": calls}
+        if (delta := {name: part for name, part in parts.items() if part}) or piece.logprobs:
+            yield self._chunk(delta, **self._logprobs(piece.logprobs))
+        if result := piece.result:
+            yield from self.closing(self._chunk({}, finish_reason=result.finish_reason), result)
+
+    def _chunk(self, delta: dict[str, Any], **rest: Any) -> dict[str, Any]:
+        return self.envelope(
+            "chat.completion.chunk", {"delta": delta, "finish_reason": None, **rest}
+        )
+
+    def _logprobs(self, entries: list[Logprob]) -> dict[str, Any]:
+        def scored(token: int, logprob: float) -> dict[str, Any]:
+            data = self.service.spelling(token)
+            return {
+                "token": data.decode(errors="replace"),
+                "bytes": [*data],
+                "logprob": finite(logprob),
+            }
+
+        content = [
+            scored(entry.token, entry.logprob)
+            | {"top_logprobs": [scored(*x) for x in entry.top.items()]}
+            for entry in entries
+        ]
+        return {"logprobs": {"content": content} if self._scores else None}
+
+
+def _call(id: str, name: str, arguments: str) -> dict[str, Any]:
+    return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}

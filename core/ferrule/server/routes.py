@@ -1,0 +1,179 @@
+"""The routes. Each reads its body, and hands on what may take long."""
+
+from __future__ import annotations
+
+import base64
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic import Field
+from starlette.concurrency import run_in_threadpool
+from starlette.responses import JSONResponse
+
+from ferrule.engine.intake import Prompt
+from ferrule.server.answers import Answer
+from ferrule.server.anthropic_answer import MessagesDialect
+from ferrule.server.anthropic_body import MessagesBody
+from ferrule.server.bodies import Body, read
+from ferrule.server.completions import NativeBody, NativeDialect, TextBody, TextDialect
+from ferrule.server.gate import HEALTH
+from ferrule.server.openai_chat import ChatBody, ChatDialect
+from ferrule.server.service import Service
+
+MAX_EMBEDDINGS = 2048
+
+router = APIRouter()
+
+
+class Tokenize(Body):
+    content: str
+    add_special: bool = False
+    parse_special: bool = True
+    with_pieces: Literal[False] = False
+
+
+class Detokenize(Body):
+    tokens: list[int]
+
+
+class Embed(Body):
+    input: (
+        str | list[int] | Annotated[list[str] | list[list[int]], Field(max_length=MAX_EMBEDDINGS)]
+    )
+    encoding_format: Literal["float", "base64"] | None = None
+    dimensions: None = None
+
+
+def _service(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
+
+
+@router.get(HEALTH[0])
+@router.get(HEALTH[1])
+async def health(request: Request) -> Response:
+    _service(request).engine.check()
+    return JSONResponse({"status": "ok"})
+
+
+@router.get("/v1/models")
+@router.get("/models")
+async def models(request: Request) -> Response:
+    service = _service(request)
+    info = service.model.info
+    entry = {
+        "id": service.settings.alias,
+        "object": "model",
+        "created": service.started,
+        "owned_by": "ferrule",
+        "architecture": {
+            "input_modalities": ["text"],
+            "output_modalities": ["text" if service.engine.causal else "embeddings"],
+        },
+        "meta": {"n_ctx": info.context, "n_vocab": info.vocabulary},
+    }
+    return JSONResponse({"object": "list", "data": [entry]})
+
+
+@router.get("/props")
+async def props(request: Request) -> Response:
+    service = _service(request)
+    info = service.model.info
+    properties = {
+        "default_generation_settings": {"n_ctx": info.context},
+        "total_slots": service.engine.options.sequences,
+        "model_alias": service.settings.alias,
+        "chat_template": info.metadata.get("tokenizer.chat_template", ""),
+        "modalities": {"vision": False, "audio": False},
+    }
+    return JSONResponse(properties)
+
+
+@router.get("/metrics")
+async def metrics(request: Request) -> Response:
+    return Response(generate_latest(_service(request).metrics), media_type=CONTENT_TYPE_LATEST)
+
+
+@router.post("/v1/chat/completions")
+@router.post("/chat/completions")
+async def chat_completions(request: Request) -> Response:
+    service, body = _service(request), await read(request, ChatBody)
+    return Answer(service, body, body.chat(), ChatDialect(service, body))
+
+
+@router.post("/v1/completions")
+async def completions(request: Request) -> Response:
+    service, body = _service(request), await read(request, TextBody)
+    return Answer(service, body, body.only_prompt(), TextDialect(service, body))
+
+
+@router.post("/completion")
+async def completion(request: Request) -> Response:
+    service, body = _service(request), await read(request, NativeBody)
+    return Answer(service, body, body.only_prompt(), NativeDialect(service, body))
+
+
+@router.post("/v1/messages")
+async def messages(request: Request) -> Response:
+    service, body = _service(request), await read(request, MessagesBody)
+    return Answer(service, body, body.chat(), MessagesDialect(service, body))
+
+
+@router.post("/v1/messages/count_tokens")
+async def count_tokens(request: Request) -> Response:
+    service, body = _service(request), await read(request, MessagesBody)
+    ids = await run_in_threadpool(service.render, body.chat(), body.functions())
+    return JSONResponse({"input_tokens": len(ids)})
+
+
+@router.post("/apply-template")
+async def apply_template(request: Request) -> Response:
+    service, body = _service(request), await read(request, ChatBody)
+    ids = await run_in_threadpool(service.render, body.chat(), body.tools)
+    return JSONResponse({"prompt": await run_in_threadpool(service.model.detokenize, ids)})
+
+
+@router.post("/tokenize")
+async def tokenize(request: Request) -> Response:
+    model, body = _service(request).model, await read(request, Tokenize)
+
+    def answer() -> Response:
+        return JSONResponse(
+            {"tokens": model.tokenize(body.content, body.add_special, body.parse_special)}
+        )
+
+    return await run_in_threadpool(answer)
+
+
+@router.post("/detokenize")
+async def detokenize(request: Request) -> Response:
+    model, body = _service(request).model, await read(request, Detokenize)
+    return JSONResponse({"content": await run_in_threadpool(model.detokenize, body.tokens)})
+
+
+@router.post("/v1/embeddings")
+async def embeddings(request: Request) -> Response:
+    service, body = _service(request), await read(request, Embed)
+    given: Any = body.input
+    one = isinstance(given, str) or not given or isinstance(given[0], int)
+    texts: list[Prompt] = [given] if one else given
+
+    def answer() -> Response:
+        ids = [*map(service.intake.encoded, texts)]
+        data = [
+            {
+                "object": "embedding",
+                "index": index,
+                "embedding": base64.b64encode(vector.tobytes()).decode()
+                if body.encoding_format == "base64"
+                else vector.tolist(),
+            }
+            for index, vector in enumerate(service.model.embed(ids))
+        ]
+        usage = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(map(len, ids)))
+        return JSONResponse(
+            {"object": "list", "model": service.settings.alias, "data": data, "usage": usage}
+        )
+
+    return await run_in_threadpool(answer)
