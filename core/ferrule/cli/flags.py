@@ -130,8 +130,12 @@ def loading(aliases: Aliases = _NONE, **defaults: object) -> Group:
     return {"backend": _flag("backend", str, backend), **options}
 
 
+def generating(aliases: Aliases = _NONE) -> Group:
+    return _group(GenerationOptions, aliases)
+
+
 LOAD = loading()
-GENERATION = _group(GenerationOptions)
+GENERATION = generating()
 
 
 def grouped(**groups: Group) -> Callable[[Command], Command]:

@@ -1,77 +1,76 @@
 """`ferrule serve`: the HTTP server."""
 
+import contextlib
+import importlib.util
 import ipaddress
 import socket
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ferrule.cli import flags
+from ferrule.cli import flags, serve_flags
 from ferrule.cli.loading import devices_of, load_model
 from ferrule.cli.terminal import note
 from ferrule.engine.options import GenerationOptions
 from ferrule.errors import FerruleError, InputError
 
-_SHORT = {
-    "context": ("-c", "--ctx-size"),
-    "gpu_layers": ("-ngl", "--n-gpu-layers"),
-    "sequences": ("-np", "--parallel"),
-    "threads": ("-t",),
-    "prefill_chunk": ("-ub",),
-    "tensor_split": ("-ts",),
-    "draft": ("-md",),
-}
-"""llama-server's names for load options."""
-_OF_ONE_REQUEST = "tools", "tool_choice", "parallel_tool_calls", "logprobs", "prompt_logprobs"
-_DEFAULTS = {name: flag for name, flag in flags.GENERATION.items() if name not in _OF_ONE_REQUEST}
+if TYPE_CHECKING:
+    from fastapi import APIRouter
+
+_EXTRA = "fastapi", "httpx2", "mcp", "prometheus_client", "uvicorn"
 
 
-@flags.grouped(load=flags.loading(_SHORT), generation=_DEFAULTS)
+@flags.grouped(
+    front=serve_flags.FRONT,
+    serving=serve_flags.SERVING,
+    load=serve_flags.LOAD,
+    generation=serve_flags.GENERATION,
+    habits=serve_flags.HABITS,
+)
 def serve(
+    invocation: typer.Context,
     source: Annotated[str | None, typer.Argument(metavar="MODEL", help="As for run.")] = None,
     *,
     model: Annotated[str | None, typer.Option("--model", "-m", help="The same as MODEL.")] = None,
-    alias: Annotated[
-        str | None, typer.Option("--alias", "-a", help="The model's name in answers.")
-    ] = None,
-    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any that is free.")] = 8080,
-    api_key: Annotated[
-        list[str] | None,
-        typer.Option(envvar="FERRULE_API_KEY", help="Clients must send one. May be repeated."),
-    ] = None,
-    max_requests: Annotated[
-        int, typer.Option(min=1, help="The most that run or wait. Further ones get 429.")
-    ] = 256,
-    sse_ping_interval: Annotated[
-        int, typer.Option(min=-1, help="Seconds of silence before a stream is pinged; 0 for never.")
-    ] = 30,
+    front: flags.Values,
+    serving: flags.Values,
     load: flags.Values,
     generation: flags.Values,
+    habits: flags.Values,
 ) -> None:
-    """Serve a model to OpenAI's, Anthropic's and llama-server's clients."""
-    if (source is None) == (model is None):
-        raise InputError("Name one model, as MODEL or with -m.")
-    if any(not key.strip() or key != key.strip() for key in api_key or ()):
-        raise InputError("An API key is empty, or has a blank at one end.")
-    source = source or model or ""
-    load["context"] = load["context"] or None  # llama-server has 0 for the trained length.
+    """Serve models to OpenAI's, Anthropic's and llama-server's clients, and as a chat page."""
+    routing = bool(front["models_dir"] or front["models_preset"])
+    if (source is not None) + (model is not None) + routing != 1:
+        raise InputError("Name one model, as MODEL or with -m, or else many with --models-dir.")
+    serve_flags.translate(habits, load, generation)
     GenerationOptions(**generation)  # Or every request would be blamed for a bad flag.
-    devices_of(load)
-    try:
-        from ferrule.server import app
-        from ferrule.server.service import Service, Settings
-    except ModuleNotFoundError as error:
-        raise FerruleError(f"The server needs {error.name}. Install ferrule[serve].") from None
-    name = alias or Path(source).name.removesuffix(".gguf")
-    # The port comes first, so that one which is taken costs no load.
-    with _listener(host, port) as listener, load_model(source, load) as loaded:
+    if not routing:
+        devices_of(load)
+    if missing := [name for name in _EXTRA if not importlib.util.find_spec(name)]:
+        raise FerruleError(f"The server needs {missing[0]}. Install ferrule[serve].")
+    from ferrule.server import app, page, routes
+    from ferrule.server.gate import Access
+    from ferrule.server.service import Service, Settings
+
+    name = serving.pop("alias") or Path(source or model or "").name.removesuffix(".gguf")
+    settings = Settings(name, generation, **serving)
+    with contextlib.ExitStack() as held:
+        # The port comes first, so that one which is taken costs no load.
+        listener = held.enter_context(_listener(front["host"], front["port"]))
         address, port = listener.getsockname()[:2]
-        loopback, keys = ipaddress.ip_address(address).is_loopback, tuple(api_key or ())
-        settings = Settings(name, loopback, keys, max_requests, sse_ping_interval, generation)
+        loopback = ipaddress.ip_address(address).is_loopback
+        access = Access(loopback, _keys(front), _origins(front), front["max_requests"])
+        parts = [page.routes(_page_defaults(front)), *_tools(front, loopback)]
+        if routing:
+            name = "models"
+            parts.append(_router(invocation, front))
+        else:
+            with app.loading(access, listener):
+                loaded = held.enter_context(load_model(source or model or "", load))
+                parts.append(routes.routes(Service(loaded, settings)))
         note(f"Serving {name} at http://{f'[{address}]' if ':' in address else address}:{port}")
-        app.serve(Service(loaded, settings), listener)
+        app.serve(parts, access, listener)
 
 
 def _listener(host: str, port: int) -> socket.socket:
@@ -83,3 +82,54 @@ def _listener(host: str, port: int) -> socket.socket:
     # Connections inherit it. Without it a token can wait 40 ms for the last one's acknowledgement.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
+
+
+def _keys(front: flags.Values) -> tuple[str, ...]:
+    keys = tuple(front["api_key"] or ())
+    if any(not key.strip() or key != key.strip() for key in keys):
+        raise InputError("An API key is empty, or has a blank at one end.")
+    return keys
+
+
+def _origins(front: flags.Values) -> tuple[str, ...]:
+    given = flags.items(front["cors_origins"]) if front["cors_origins"] else ()
+    origins = tuple(origin.lower().removesuffix("/") for origin in given)
+    if any(origin != "*" and ("://" not in origin or origin.count("/") > 2) for origin in origins):
+        raise InputError("--cors-origins takes *, or origins such as http://localhost:3000.")
+    return origins
+
+
+def _documents(front: flags.Values, file: str, inline: str) -> list[object]:
+    given = {file: front[file] and f"@{front[file]}", inline: front[inline]}
+    return [
+        flags.from_json(text, f"--{name.replace('_', '-')}")
+        for name, text in given.items()
+        if text is not None
+    ]
+
+
+def _page_defaults(front: flags.Values) -> object:
+    documents = _documents(front, "ui_config_file", "ui_config")
+    if len(documents) > 1:
+        raise InputError("Give --ui-config or --ui-config-file, not both.")
+    return documents[0] if documents else {}
+
+
+def _tools(front: flags.Values, loopback: bool) -> list["APIRouter"]:
+    builtin = flags.items(front["builtin_tools"]) if front["builtin_tools"] else []
+    configs = _documents(front, "mcp_servers_config", "mcp_servers_json")
+    if not (builtin or configs):
+        return []
+    if not (loopback or front["api_key"]):
+        raise InputError(f"Tools on {front['host']}, which others can reach, need an --api-key.")
+    from ferrule.server import tools  # The SDK takes a second to import.
+
+    return [tools.routes(builtin, configs)]
+
+
+def _router(invocation: typer.Context, front: flags.Values) -> "APIRouter":
+    from ferrule.cli import presets
+    from ferrule.server import router
+
+    catalog = presets.catalog(invocation, front["models_dir"], front["models_preset"], {*front})
+    return router.routes(catalog, most=front["models_max"], autoload=front["models_autoload"])

@@ -20,6 +20,8 @@ from ferrule.weights import Checkpoint
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
 
+_TEMPLATE = "tokenizer.chat_template"
+
 
 class Intake:
     def __init__(self, checkpoint: Checkpoint, engine: Engine) -> None:
@@ -36,6 +38,15 @@ class Intake:
         if self._tokenizer is None:
             raise ModelError(self._why_no_text)
         return self._tokenizer
+
+    @property
+    def template(self) -> str:
+        return str(self._metadata.get(_TEMPLATE, ""))
+
+    def use_template(self, source: str) -> None:
+        """In place of all of the model's own. It comes before any request."""
+        rest = {k: v for k, v in self._metadata.items() if not k.startswith(_TEMPLATE)}
+        self._metadata = rest | {_TEMPLATE: source}
 
     def require_decoder(self) -> None:
         if not self._engine.causal:

@@ -75,11 +75,8 @@ class PrefixCache:
 
     def recall(self, sequences: Sequence[Tokens], most: int) -> Lease:
         """Gives empty sequences all that is kept of their first `most` tokens."""
-        ids, path = sequences[0].ids, [self._root]
-        while path[-1].length + PAGE_SIZE <= most and (
-            child := path[-1].children.get(self._key(ids, path[-1]))
-        ):
-            path.append(child)
+        ids = sequences[0].ids
+        path = self._path(ids, most)
         fork = path[-1].length
         while self._partial and len(path) > 1 and not path[-1].checkpoint:
             path.pop()
@@ -136,6 +133,21 @@ class PrefixCache:
         """Of all that no sequence is using."""
         while self._evict(self._checkpoints, self._idle):
             pass
+
+    def forget(self, ids: Sequence[int]) -> None:
+        """Drops what is kept of these tokens, back to where others branch off or are in use."""
+        for node in reversed(self._path(ids, len(ids))):
+            if node.children or node not in self._idle:
+                break
+            self._drop(node)
+
+    def _path(self, ids: Sequence[int], most: int) -> list[_Node]:
+        path = [self._root]
+        while path[-1].length + PAGE_SIZE <= most and (
+            child := path[-1].children.get(self._key(ids, path[-1]))
+        ):
+            path.append(child)
+        return path
 
     def _usual_bytes(self, pages: Pages) -> int:
         if pages not in self._partial:
@@ -216,12 +228,15 @@ class PrefixCache:
         if marked and (not leaf or checkpoints[marked] < nodes[leaf]):
             self._drop_checkpoint(marked)
         elif leaf:
-            assert leaf.parent
-            leaf.parent.children.pop(leaf.key, None)
-            del nodes[leaf]
-            self._drop_checkpoint(leaf)
-            self._let_go(leaf.pages)
+            self._drop(leaf)
         return bool(marked or leaf)
+
+    def _drop(self, leaf: _Node) -> None:
+        assert leaf.parent
+        leaf.parent.children.pop(leaf.key, None)
+        del self._idle[leaf]
+        self._drop_checkpoint(leaf)
+        self._let_go(leaf.pages)
 
     def _drop_checkpoint(self, node: _Node) -> None:
         held, node.checkpoint = node.checkpoint, {}

@@ -37,6 +37,8 @@ class Request:
         self.frugal = False
         """Memory has run out under it, so it does without drafts and checkpoints."""
         self.restarted = False
+        self.recalls = True
+        """Whether it may start from the prefix cache."""
         self.torn = False
         """While a token is only partly taken."""
         self._options = options

@@ -71,7 +71,8 @@ class Stepper:
         parts, room, rows = [], self._cache.layout.chunk, MAX_OUTPUTS
         for request in batch:
             if not request.seat:
-                request.sit(self._seats.take(request.ids, request.reusable))
+                most = request.reusable if request.recalls else 0
+                request.sit(self._seats.take(request.ids, most))
                 self._governor.restart()
             assert request.seat
             sequence = request.seat.sequence

@@ -68,6 +68,8 @@ class Answer(Response):
         service, path = self._service, scope["path"]
         request = await run_in_threadpool(service.request, self._prompt, self._body.options())
         request.streams, prompt_tokens = bool(self._body.stream), len(request.ids)
+        request.recalls = self._body.cache_prompt is not False
+        service.slots.assign(request, self._body.id_slot)
         service.pump.start(request)
         try:
             if request.streams:
@@ -86,12 +88,13 @@ class Answer(Response):
         except Exception as error:
             raise Refusal.of(error, running=True) from error
         if piece and piece.result:
-            self._service.count(piece.result)
+            self._service.metrics.count(piece.result)
         return piece
 
     async def _stream(self, request: Request, prompt_tokens: int, path: str, send: Send) -> None:
-        given, named = self._body.sse_ping_interval, is_anthropic(path)
-        interval = self._service.settings.ping_seconds if given is None else given
+        named = is_anthropic(path) or path.endswith("/responses")
+        given = self._body.sse_ping_interval
+        interval = self._service.settings.sse_ping_interval if given is None else given
         spoke, piece = time.monotonic(), None
 
         async def say(text: str) -> None:
@@ -107,7 +110,7 @@ class Answer(Response):
                 piece = await self._piece(request, patience)
                 await say(_encoded(self._dialect.events(piece), named) if piece else ":\n\n")
         except Refusal as refusal:
-            await say(_encoded([refusal.body(path)], named))
+            await say(_encoded([{"type": "error"} | refusal.body(path)], named))
 
 
 async def _left(receive: Receive) -> None:

@@ -1,53 +1,67 @@
-"""Puts the server together, and runs it until it is told to stop."""
+"""Puts the server together from its parts, and runs it until it is told to stop."""
 
 from __future__ import annotations
 
 import contextlib
 import signal
 import socket
-from collections.abc import AsyncIterator
+import threading
+from collections.abc import Iterable, Iterator
 
 import uvicorn
-from fastapi import FastAPI, Request, Response
+from fastapi import APIRouter, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
 from ferrule.errors import FerruleError
-from ferrule.server.gate import Gate
-from ferrule.server.pump import Pump
+from ferrule.server.gate import Access, Gate
 from ferrule.server.refusals import Refusal
-from ferrule.server.routes import router
-from ferrule.server.service import Service
 
 DRAIN_SECONDS = 30
 
 
-def serve(service: Service, listener: socket.socket) -> None:
-    config = uvicorn.Config(
-        _application(service),
-        log_level="warning",
-        access_log=False,
-        timeout_graceful_shutdown=DRAIN_SECONDS,
-    )
+def serve(parts: Iterable[APIRouter], access: Access, listener: socket.socket) -> None:
     # Once it has drained, uvicorn sends the signal again, to the handler that was there before.
     signal.signal(signal.SIGTERM, lambda number, frame: None)
-    uvicorn.Server(config).run([listener])
+    _server(parts, access, DRAIN_SECONDS).run([listener])
 
 
-def _application(service: Service) -> FastAPI:
-    @contextlib.asynccontextmanager
-    async def pumping(app: FastAPI) -> AsyncIterator[None]:
-        service.pump = Pump(service.engine)
-        with contextlib.closing(service.pump):
+@contextlib.contextmanager
+def loading(access: Access, listener: socket.socket) -> Iterator[None]:
+    """Answers 503 meanwhile, from another thread, so that signals still end the load."""
+    part = APIRouter()
+
+    @part.api_route("/{path:path}", methods=["GET", "POST"])
+    async def unavailable() -> Response:
+        raise Refusal(503, "The model is loading.")
+
+    server = _server([part], access, 1)
+    with listener.dup() as own:
+        thread = threading.Thread(target=server.run, args=([own],), daemon=True)
+        thread.start()
+        try:
             yield
+        finally:
+            server.should_exit = True
+            thread.join()
 
-    app = FastAPI(lifespan=pumping, openapi_url=None)
-    app.state.service = service
-    app.include_router(router)
-    app.add_middleware(Gate, service=service)
+
+def _server(parts: Iterable[APIRouter], access: Access, drain_seconds: int) -> uvicorn.Server:
+    app = FastAPI(openapi_url=None)
+    for part in parts:
+        app.include_router(part)
+    app.add_middleware(Gate, access=access)
+    if access.origins:
+        app.add_middleware(
+            CORSMiddleware, allow_origins=access.origins, allow_methods=["*"], allow_headers=["*"]
+        )
     for kind in (Refusal, FerruleError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _refuse)
-    return app
+    config = uvicorn.Config(
+        app, log_level="warning", access_log=False, timeout_graceful_shutdown=drain_seconds
+    )
+    return uvicorn.Server(config)
 
 
 async def _refuse(request: Request, error: Exception) -> Response:

@@ -53,7 +53,10 @@ class Sampling(Body):
     stream: bool | None = None
     sse_ping_interval: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
     max_tokens: Count | None = Field(
-        None, validation_alias=AliasChoices("max_completion_tokens", "max_tokens", "n_predict")
+        None,
+        validation_alias=AliasChoices(
+            "max_completion_tokens", "max_output_tokens", "max_tokens", "n_predict"
+        ),
     )
     stop: Stop | Stops | None = Field(None, validation_alias=AliasChoices("stop", "stop_sequences"))
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
@@ -73,6 +76,8 @@ class Sampling(Body):
         None, validation_alias=AliasChoices("reasoning_budget_tokens", "thinking_budget_tokens")
     )
     reasoning_budget_message: str | None = None
+    cache_prompt: bool | None = None
+    id_slot: int | None = None
     # What Ferrule lacks is accepted only where it would change nothing.
     n: Literal[1] | None = None
     mirostat: Literal[0] | None = None

@@ -11,8 +11,9 @@ from ferrule.engine.intake import Prompt
 from ferrule.engine.results import Piece, Result
 from ferrule.server.answers import Event
 from ferrule.server.bodies import Sampling
+from ferrule.server.metrics import timings
 from ferrule.server.openai_chat import Completion, StreamOptions, accounts, finite
-from ferrule.server.service import Service, timings
+from ferrule.server.service import Service
 
 
 class PromptBody(Sampling):

@@ -15,8 +15,9 @@ from ferrule.engine.logprobs import Logprob
 from ferrule.engine.results import Piece, Result
 from ferrule.server.answers import Event
 from ferrule.server.bodies import Body, Sampling
+from ferrule.server.metrics import timings
 from ferrule.server.refusals import Refusal
-from ferrule.server.service import Chat, Service, timings
+from ferrule.server.service import Chat, Service
 
 
 class StreamOptions(Body):
@@ -32,11 +33,17 @@ class ResponseFormat(Body):
     json_schema: NamedSchema | None = None
     definition: dict[str, Any] | None = Field(None, alias="schema")
 
-    def schema_to_hold(self) -> dict[str, Any] | None:
+    def schema_to_hold(self, field: str) -> dict[str, Any] | None:
         given = self.json_schema.definition if self.json_schema else self.definition
         if self.type == "json_schema" and given is None:
-            raise Refusal(400, "response_format needs its json_schema.", "response_format")
+            raise Refusal(400, f"{field} needs its schema.", field)
         return None if self.type == "text" else {"type": "object"} if given is None else given
+
+
+def effort_variables(effort: str | None) -> dict[str, Any]:
+    if effort == "none":
+        return {"enable_thinking": False}
+    return {} if effort is None else {"enable_thinking": True, "reasoning_effort": effort}
 
 
 class ChatBody(Sampling):
@@ -49,14 +56,11 @@ class ChatBody(Sampling):
     top_logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
     stream_options: StreamOptions | None = None
     reasoning_effort: str | None = None
+    reasoning_format: Literal["auto", "deepseek", "none", "deepseek-legacy"] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
     def chat(self) -> Chat:
-        variables: dict[str, Any] = {}
-        if (effort := self.reasoning_effort) is not None:
-            variables = (
-                {"enable_thinking": False} if effort == "none" else {"reasoning_effort": effort}
-            )
+        variables = effort_variables(self.reasoning_effort)
         messages = [
             message | {"role": "system"} if message.get("role") == "developer" else message
             for message in self.messages
@@ -64,7 +68,7 @@ class ChatBody(Sampling):
         return Chat(messages, variables | (self.chat_template_kwargs or {}))
 
     def options(self) -> dict[str, Any]:
-        schema = self.response_format and self.response_format.schema_to_hold()
+        schema = self.response_format and self.response_format.schema_to_hold("response_format")
         if schema is not None and self.json_schema is not None:
             raise Refusal(400, "Give response_format or json_schema, not both.", "json_schema")
         return super().options() | {
@@ -122,13 +126,14 @@ class ChatDialect(Completion):
         super().__init__(service, "chatcmpl", body.stream_options)
         self._scores = body.logprobs
         self._calls: set[int] = set()
+        self._format = body.reasoning_format or service.settings.reasoning_format
+        self._thinking = False
 
     def whole(self, result: Result) -> dict[str, Any]:
-        message: dict[str, Any] = {"role": "assistant", "content": result.text}
-        if result.reasoning:
-            message["reasoning_content"] = result.reasoning
+        message: dict[str, Any] = {"role": "assistant", "content": ""}
+        message |= self._texts(result, ends=True)
         if result.tool_calls:
-            message["content"] = result.text or None
+            message["content"] = message["content"] or None
             message["tool_calls"] = [
                 _call(call.id, call.name, json.dumps(call.arguments, ensure_ascii=False))
                 for call in result.tool_calls
@@ -148,11 +153,23 @@ class ChatDialect(Completion):
             first = _call(call.id, call.name, call.arguments)
             calls.append({"index": call.index} | (rest if call.index in self._calls else first))
             self._calls.add(call.index)
-        parts = {"reasoning_content": piece.reasoning, "content": piece.text, "tool_calls": calls}
-        if (delta := {name: part for name, part in parts.items() if part}) or piece.logprobs:
+        delta = self._texts(piece, ends=bool(calls or piece.result))
+        delta |= {"tool_calls": calls} if calls else {}
+        if delta or piece.logprobs:
             yield self._chunk(delta, **self._logprobs(piece.logprobs))
         if result := piece.result:
             yield from self.closing(self._chunk({}, finish_reason=result.finish_reason), result)
+
+    def _texts(self, part: Piece | Result, ends: bool) -> dict[str, Any]:
+        """In the content, reasoning has the tags that clients look for, whatever the model's."""
+        inline = part.reasoning if self._format in ("none", "deepseek-legacy") else ""
+        if inline and not self._thinking:
+            inline, self._thinking = f"<think>{inline}", True
+        if self._thinking and (part.text or ends):
+            inline, self._thinking = f"{inline}</think>", False
+        apart = "" if self._format == "none" else part.reasoning
+        texts = {"reasoning_content": apart, "content": inline + part.text}
+        return {name: text for name, text in texts.items() if text}
 
     def _chunk(self, delta: dict[str, Any], **rest: Any) -> dict[str, Any]:
         return self.envelope(

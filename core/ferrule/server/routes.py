@@ -1,11 +1,13 @@
-"""The routes. Each reads its body, and hands on what may take long."""
+"""One model's routes. Each reads its body, and hands on what may take long."""
 
 from __future__ import annotations
 
 import base64
+import contextlib
+from collections.abc import AsyncIterator
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import Field
 from starlette.concurrency import run_in_threadpool
@@ -19,6 +21,10 @@ from ferrule.server.bodies import Body, read
 from ferrule.server.completions import NativeBody, NativeDialect, TextBody, TextDialect
 from ferrule.server.gate import HEALTH
 from ferrule.server.openai_chat import ChatBody, ChatDialect
+from ferrule.server.pump import Pump
+from ferrule.server.refusals import Refusal
+from ferrule.server.responses_answer import ResponsesDialect
+from ferrule.server.responses_body import ResponsesBody
 from ferrule.server.service import Service
 
 MAX_EMBEDDINGS = 2048
@@ -43,6 +49,22 @@ class Embed(Body):
     )
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: None = None
+
+
+class SlotFile(Body):
+    filename: str
+
+
+def routes(service: Service) -> APIRouter:
+    @contextlib.asynccontextmanager
+    async def pumping(app: FastAPI) -> AsyncIterator[None]:
+        app.state.service, service.pump = service, Pump(service.engine)
+        with contextlib.closing(service.pump):
+            yield
+
+    whole = APIRouter(lifespan=pumping)
+    whole.include_router(router)
+    return whole
 
 
 def _service(request: Request) -> Service:
@@ -84,7 +106,7 @@ async def props(request: Request) -> Response:
         "default_generation_settings": {"n_ctx": info.context},
         "total_slots": service.engine.options.sequences,
         "model_alias": service.settings.alias,
-        "chat_template": info.metadata.get("tokenizer.chat_template", ""),
+        "chat_template": service.intake.template,
         "modalities": {"vision": False, "audio": False},
     }
     return JSONResponse(properties)
@@ -92,7 +114,26 @@ async def props(request: Request) -> Response:
 
 @router.get("/metrics")
 async def metrics(request: Request) -> Response:
-    return Response(generate_latest(_service(request).metrics), media_type=CONTENT_TYPE_LATEST)
+    text = generate_latest(_service(request).metrics.registry)
+    return Response(text, media_type=CONTENT_TYPE_LATEST)
+
+
+@router.get("/slots")
+async def slots(request: Request) -> Response:
+    return JSONResponse(_service(request).slots.describe())
+
+
+@router.post("/slots/{id}")
+async def slot_action(request: Request, id: str, action: str = "") -> Response:
+    slots = _service(request).slots
+    slot = slots.named(id)
+    if action == "erase":
+        counts = await run_in_threadpool(slots.erase, slot)
+    elif act := {"save": slots.save, "restore": slots.restore}.get(action):
+        counts = await run_in_threadpool(act, slot, (await read(request, SlotFile)).filename)
+    else:
+        raise Refusal(400, "action must be save, restore or erase.", "action")
+    return JSONResponse({"id_slot": slot.id} | counts)
 
 
 @router.post("/v1/chat/completions")
@@ -100,6 +141,12 @@ async def metrics(request: Request) -> Response:
 async def chat_completions(request: Request) -> Response:
     service, body = _service(request), await read(request, ChatBody)
     return Answer(service, body, body.chat(), ChatDialect(service, body))
+
+
+@router.post("/v1/responses")
+async def responses(request: Request) -> Response:
+    service, body = _service(request), await read(request, ResponsesBody)
+    return Answer(service, body, body.chat(), ResponsesDialect(service, body))
 
 
 @router.post("/v1/completions")

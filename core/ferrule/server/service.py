@@ -1,46 +1,41 @@
-"""A model as the routes see it: the server's defaults, its queue, and its counters."""
+"""A model as the routes see it, with the server's defaults."""
 
 from __future__ import annotations
 
-import contextlib
 import time
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
-
-from prometheus_client import CollectorRegistry, Counter, Gauge
 
 from ferrule.engine.intake import Messages, Prompt
 from ferrule.engine.model import Model
 from ferrule.engine.request import Request
 from ferrule.engine.results import Result
+from ferrule.errors import InputError
+from ferrule.server.metrics import Metrics
 from ferrule.server.pump import Pump
-from ferrule.server.refusals import Refusal
+from ferrule.server.slots import Slots
 
 _SHAPES = "json_schema", "regex", "grammar"
-_COUNTERS = {
-    "prompt_tokens": "Prompt tokens computed for finished requests.",
-    "prompt_seconds": "Their time, summed over requests.",
-    "tokens_predicted": "Tokens generated for finished requests.",
-    "tokens_predicted_seconds": "Their time, summed over requests.",
-}
 
 
 @dataclass(frozen=True)
 class Settings:
     alias: str
-    loopback: bool
-    api_keys: tuple[str, ...] = ()
-    max_requests: int = 256
-    ping_seconds: int = 30
-    defaults: Mapping[str, Any] = field(default_factory=dict)
+    defaults: Mapping[str, Any]
     """Generation options."""
+    sse_ping_interval: int
+    reasoning: str
+    reasoning_format: str
+    chat_template_file: Path | None
+    slot_save_path: Path | None
 
 
 @dataclass(frozen=True)
 class Chat:
     messages: Messages
-    variables: Mapping[str, Any] | None = None
+    variables: Mapping[str, Any]
 
 
 class Service:
@@ -52,30 +47,15 @@ class Service:
         self.settings = settings
         self.engine, self.intake = model._engine, model._intake
         self.started = int(time.time())
-        self._admitted = 0
-        self.metrics = CollectorRegistry()
-        # Dashboards for llama-server know these names.
-        self._counters = [
-            Counter(f"llamacpp:{name}", text, registry=self.metrics)
-            for name, text in _COUNTERS.items()
-        ]
-        active = self.engine.batcher.active
-        for name, text, value in (
-            ("processing", "Requests that run.", lambda: len(active)),
-            ("deferred", "Requests that wait.", lambda: max(self._admitted - len(active), 0)),
-        ):
-            Gauge(f"llamacpp:requests_{name}", text, registry=self.metrics).set_function(value)
-
-    @contextlib.contextmanager
-    def admission(self) -> Iterator[None]:
-        """Held from before a body is read until its answer has been sent."""
-        if self._admitted >= (most := self.settings.max_requests):
-            raise Refusal(429, f"The server already has {most:,} requests. Try again shortly.")
-        self._admitted += 1
-        try:
-            yield
-        finally:
-            self._admitted -= 1
+        self.metrics = Metrics(self.engine, lambda: len(self.pump))
+        self.slots = Slots(model, settings.slot_save_path)
+        if file := settings.chat_template_file:
+            try:
+                self.intake.use_template(file.read_text("utf-8-sig"))
+            except UnicodeDecodeError as error:
+                raise InputError(f"Cannot read {file} as UTF-8 text: {error}.") from None
+        if self.engine.causal:  # Some defaults can be checked only against the model.
+            self.intake.options(settings.defaults)
 
     def request(self, prompt: Prompt | Chat, given: Mapping[str, Any]) -> Request:
         """Checks all that can be. It may take a while, so not on the event loop."""
@@ -90,18 +70,13 @@ class Service:
         return self.intake.request(prompt, parsed)
 
     def render(self, chat: Chat, tools: object) -> list[int]:
-        return self.intake.chat_prompt(chat.messages, chat.variables, tools)
+        switch = self.settings.reasoning
+        default = {} if switch == "auto" else {"enable_thinking": switch == "on"}
+        return self.intake.chat_prompt(chat.messages, {**default, **chat.variables}, tools)
 
     def spelling(self, token: int) -> bytes:
         """A marker is spelled out too."""
         return self.intake.tokenizer.shown(token) or self.model.detokenize([token]).encode()
-
-    def count(self, result: Result) -> None:
-        stats = result.stats
-        computed = stats.prompt_tokens - stats.cached_tokens
-        amounts = computed, stats.prompt_seconds, len(result.tokens), stats.decode_seconds
-        for counter, amount in zip(self._counters, amounts, strict=True):
-            counter.inc(amount)
 
     def stop_word(self, result: Result, given: Mapping[str, Any]) -> str | None:
         """The stop string that ended a reply, if one did. It ends within the last token."""
@@ -111,20 +86,3 @@ class Service:
         text, last = self.model.detokenize(result.tokens), self.model.detokenize(result.tokens[-1:])
         stops = [stops] if isinstance(stops, str) else stops
         return next((stop for stop in stops if stop in text[1 - len(stop) - len(last) :]), None)
-
-
-def timings(result: Result) -> dict[str, float]:
-    """As llama-server gives them. The first token's time is part of the prompt's."""
-    stats, count = result.stats, len(result.tokens)
-    computed = stats.prompt_tokens - stats.cached_tokens
-    return {
-        "cache_n": stats.cached_tokens,
-        "prompt_n": computed,
-        "prompt_ms": 1e3 * stats.prompt_seconds,
-        "prompt_per_second": stats.prompt_seconds and computed / stats.prompt_seconds,
-        "predicted_n": count,
-        "predicted_ms": 1e3 * stats.decode_seconds,
-        "predicted_per_second": stats.decode_seconds and (count - 1) / stats.decode_seconds,
-        "draft_n": stats.drafted,
-        "draft_n_accepted": stats.accepted,
-    }
