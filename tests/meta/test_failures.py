@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from ferrule import BackendError, DeviceLostError, OutOfMemoryError, runtime
+from ferrule.engine.cache import PAGES
 from tests.meta.models import IDS
 from tests.models.tiny import random_ids
 from tests.plugin import fakes
@@ -54,9 +55,11 @@ def test_a_cache_that_cannot_grow_on_one_member_shrinks_back_on_all(path, member
         before = [each.held_bytes() for each in members]
         members[1].fault = "allocate", 2, OutOfMemoryError
         with pytest.raises(OutOfMemoryError, match="b:0"):
-            model.generate(random_ids(1100), max_tokens=1)
-        assert model.generate(IDS, max_tokens=3, temperature=0).tokens == expected
+            model._engine.scheduler.grow(PAGES.name, 64)
         assert [each.held_bytes() for each in members] == before
+        assert model.generate(IDS, max_tokens=3, temperature=0).tokens == expected
+        members[1].fault = "allocate", 2, OutOfMemoryError
+        assert model.generate(random_ids(1100), max_tokens=1).tokens  # It tries again.
 
 
 def test_a_lost_member_loses_the_group(path, members):

@@ -1,8 +1,9 @@
+import openai
 import pytest
 
 from ferrule import runtime
 from tests.models.tiny import TEMPLATE, write_llama
-from tests.server.servers import THINKS, serving
+from tests.server.servers import KEY, THINKS, serving
 
 
 @pytest.fixture(scope="session")
@@ -21,3 +22,9 @@ def server(path):
 def model(path):
     with runtime.load(path, "cpu", threads=1) as model:
         yield model
+
+
+@pytest.fixture(scope="module")
+def oai(server):
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key=KEY, max_retries=0) as client:
+        yield client

@@ -46,7 +46,7 @@ class Server:
         return response.status, json.loads(text) if is_json else text
 
     def metric(self, name):
-        return float(re.search(rf"^llamacpp:{name} (.*)", self.call("/metrics")[1], re.M)[1])
+        return float(re.search(rf"^\w+:{name} (.*)", self.call("/metrics")[1], re.M)[1])
 
     def wait_for(self, name, value):
         deadline = time.monotonic() + 30

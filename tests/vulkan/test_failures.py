@@ -10,6 +10,7 @@ import vulkan as vk
 
 import ferrule
 from ferrule import runtime
+from ferrule.engine.cache import PAGES
 from ferrule.plugin import DeviceOptions
 from ferrule_vulkan.backend import VulkanBackend
 from tests.models.tiny import random_ids, write_llama
@@ -52,7 +53,7 @@ def test_a_model_outlives_a_cache_that_cannot_grow(spy, path):
         start = model.logits(ids[:128])
         held, spy.fault = spy.allocations(), ("vkAllocateMemory", 1, FULL)
         with pytest.raises(ferrule.OutOfMemoryError, match="context"):
-            model.logits(ids)
+            model._engine.scheduler.grow(PAGES.name, 64)
         assert spy.allocations() == held
         np.testing.assert_array_equal(model.logits(ids)[:128], start)
 

@@ -98,13 +98,12 @@ class Sampling(Body):
             "max_tokens": _given(self.max_tokens),
             "seed": None if self.seed in (None, -1) else (self.seed or 0) % 2**64,
             "repeat_last_n": 2**32 if self.repeat_last_n == -1 else self.repeat_last_n,
-            "grammar": self.grammar or None,
             "reasoning_budget": _given(self.reasoning_budget_tokens),
         }
 
 
 _AS_THEY_ARE = (
-    *("stop", "temperature", "top_k", "top_p", "min_p", "ignore_eos", "json_schema"),
+    *("stop", "temperature", "top_k", "top_p", "min_p", "ignore_eos", "json_schema", "grammar"),
     *("repeat_penalty", "presence_penalty", "frequency_penalty", "reasoning_budget_message"),
 )
 

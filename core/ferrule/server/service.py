@@ -64,6 +64,8 @@ class Service:
         defaults = {
             k: v for k, v in self.settings.defaults.items() if not (shaped and k in _SHAPES)
         }
+        if options.get("grammar") == "":  # As llama-server's clients say that they want none.
+            del options["grammar"]
         parsed = self.intake.options(defaults | options)
         if isinstance(prompt, Chat):
             return self.intake.request(self.render(prompt, parsed.tools), parsed, chat=True)
