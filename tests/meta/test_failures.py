@@ -51,13 +51,14 @@ def test_a_failed_step_leaves_the_model_usable(path, members, member, method, nt
 
 def test_a_cache_that_cannot_grow_on_one_member_shrinks_back_on_all(path, members):
     with load(path) as model:
-        expected = model.generate(IDS, max_tokens=3, temperature=0).tokens
+        for _ in range(2):  # With its prefix cached, the prompt needs another plan.
+            expected = model.generate(IDS, max_tokens=3, temperature=0).tokens
         before = [each.held_bytes() for each in members]
         members[1].fault = "allocate", 2, OutOfMemoryError
         with pytest.raises(OutOfMemoryError, match="b:0"):
             model._engine.scheduler.grow(PAGES.name, 64)
-        assert [each.held_bytes() for each in members] == before
         assert model.generate(IDS, max_tokens=3, temperature=0).tokens == expected
+        assert [each.held_bytes() for each in members] == before
         members[1].fault = "allocate", 2, OutOfMemoryError
         assert model.generate(random_ids(1100), max_tokens=1).tokens  # It tries again.
 
