@@ -1,0 +1,59 @@
+"""`/tools`, as llama-server has it. The client runs the loop between model and tool."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import Literal
+
+import anyio
+from fastapi import APIRouter, Request, Response
+
+from ferrule.server.bodies import Body, read
+from ferrule.server.refusals import Refusal
+from ferrule.server.tools.builtin import chosen
+from ferrule.server.tools.config import launches
+from ferrule.server.tools.tool import Json
+from ferrule.server.tools.toolbox import Toolbox
+
+
+class Call(Body):
+    tool: str
+    params: Json | None = None
+    stream: Literal[False] | None = None
+
+
+def routes(builtin: Sequence[str], configs: Sequence[object]) -> APIRouter:
+    """`builtin` has the names given to `--tools`, and `configs` the `mcpServers` documents."""
+    toolbox = Toolbox(chosen(builtin), launches(configs))
+    router = APIRouter(lifespan=lambda app: toolbox.running())
+
+    @router.get("/tools")
+    async def list_tools() -> Response:
+        return _response([tool.entry() for tool in (await toolbox.tools()).values()])
+
+    @router.post("/tools")
+    async def call_tool(request: Request) -> Response:
+        body = await read(request, Call)
+        tool = (await toolbox.tools()).get(body.tool)
+        if tool is None:
+            raise Refusal(404, f"There is no tool {body.tool!r:.200}. See GET /tools.", "tool")
+        answer: Json = {"error": "The client left."}
+        async with anyio.create_task_group() as group:
+            group.start_soon(_cancel_on_leaving, request, group.cancel_scope)
+            answer = await tool.call(body.params or {})
+            group.cancel_scope.cancel()
+        return _response(answer)
+
+    return router
+
+
+async def _cancel_on_leaving(request: Request, scope: anyio.CancelScope) -> None:
+    while (await request.receive())["type"] != "http.disconnect":
+        pass
+    scope.cancel()
+
+
+def _response(content: object) -> Response:
+    """In ASCII, since a tool's text may hold half a surrogate pair, which UTF-8 cannot."""
+    return Response(json.dumps(content), media_type="application/json")
