@@ -3,7 +3,9 @@
 import contextlib
 import importlib.util
 import ipaddress
+import os
 import socket
+import threading
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -33,6 +35,7 @@ def serve(
     source: Annotated[str | None, typer.Argument(metavar="MODEL", help="As for run.")] = None,
     *,
     model: Annotated[str | None, typer.Option("--model", "-m", help="The same as MODEL.")] = None,
+    until_stdin_closes: Annotated[bool, typer.Option("--until-stdin-closes", hidden=True)] = False,
     front: flags.Values,
     serving: flags.Values,
     load: flags.Values,
@@ -40,6 +43,8 @@ def serve(
     habits: flags.Values,
 ) -> None:
     """Serve models to OpenAI's, Anthropic's and llama-server's clients, and as a chat page."""
+    if until_stdin_closes:
+        threading.Thread(target=_follow_router, daemon=True).start()
     routing = bool(front["models_dir"] or front["models_preset"])
     if (source is not None) + (model is not None) + routing != 1:
         raise InputError("Name one model, as MODEL or with -m, or else many with --models-dir.")
@@ -71,6 +76,13 @@ def serve(
                 parts.append(routes.routes(Service(loaded, settings)))
         note(f"Serving {name} at http://{f'[{address}]' if ':' in address else address}:{port}")
         app.serve(parts, access, listener)
+
+
+def _follow_router() -> None:
+    """A router holds the other end of its children's input, so not even SIGKILL orphans one."""
+    while os.read(0, 4096):
+        pass
+    os._exit(1)
 
 
 def _listener(host: str, port: int) -> socket.socket:

@@ -1,0 +1,93 @@
+"""Passes one request to a child, and its answer back as it comes."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from collections.abc import Awaitable, Callable
+
+import anyio
+import httpx2
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from ferrule.server.refusals import Refusal, is_anthropic
+from ferrule.server.router.child import Child
+
+_PASSED_BACK = "content-type", "cache-control", "x-accel-buffering", "retry-after"
+_DYING_SECONDS = 2
+"""How long after its connections a process may take to be gone."""
+
+
+class Unreached(Refusal):
+    """The child never got the request, so another may be given it."""
+
+
+class Attended(Response):
+    """Runs a job for as long as its client stays. The request's body must have been read."""
+
+    def __init__(self, job: Callable[[Scope, Receive, Send], Awaitable[None]]) -> None:
+        super().__init__()
+        self._job = job
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def watch() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+            attention.cancel()
+
+        # Unlike a task's, this cancellation is repeated until it takes. httpx2 can lose one.
+        with anyio.CancelScope() as attention:
+            watcher = asyncio.create_task(watch())
+            try:
+                await self._job(scope, receive, send)
+            finally:
+                watcher.cancel()
+
+
+def client() -> httpx2.AsyncClient:
+    """A connection for each request: one that was kept could be closed just as it is reused."""
+    limits = httpx2.Limits(max_connections=None, max_keepalive_connections=0)
+    return httpx2.AsyncClient(limits=limits, timeout=None, trust_env=False)
+
+
+async def relay(
+    http: httpx2.AsyncClient, child: Child, body: bytes, scope: Scope, receive: Receive, send: Send
+) -> None:
+    target = scope["raw_path"] + b"?" + scope["query_string"]
+    url = httpx2.URL(child.url).copy_with(raw_path=target)
+    try:
+        async with http.stream(scope["method"], url, content=body, headers=child.headers) as answer:
+            headers = {key: answer.headers[key] for key in _PASSED_BACK if key in answer.headers}
+            if headers.get("content-type", "").startswith("text/event-stream"):
+                raw = [(key.encode(), value.encode()) for key, value in headers.items()]
+                await send({"type": "http.response.start", "status": 200, "headers": raw})
+                last = await _stream(answer, child, scope["path"], send)
+                return await send({"type": "http.response.body", "body": last})
+            whole = Response(await answer.aread(), answer.status_code, headers)
+    except httpx2.ConnectError:
+        raise Unreached(503, await _loss(child)) from None
+    except httpx2.TransportError:
+        raise Refusal(503, await _loss(child)) from None
+    await whole(scope, receive, send)
+
+
+async def _stream(answer: httpx2.Response, child: Child, path: str, send: Send) -> bytes:
+    """Sends only whole events, so that an error can follow any. Gives what is to end the stream."""
+    rest = b""
+    try:
+        async for data in answer.aiter_raw():
+            events, end, rest = (rest + data).rpartition(b"\n\n")
+            await send({"type": "http.response.body", "body": events + end, "more_body": True})
+    except httpx2.TransportError:
+        error = json.dumps({"type": "error"} | Refusal(503, await _loss(child)).body(path))
+        named = is_anthropic(path) or path.endswith("/responses")
+        return (("event: error\n" if named else "") + f"data: {error}\n\n").encode()
+    return rest
+
+
+async def _loss(child: Child) -> str:
+    try:
+        return f"{child.name} stopped. {await asyncio.wait_for(child.ended(), _DYING_SECONDS)}"
+    except TimeoutError:
+        return f"The connection to {child.name} was lost."
