@@ -128,6 +128,7 @@ def _spellings(parameters: Any) -> dict[str, Any]:
 
 def _read(file: Path, reserved: Mapping[str, Any]) -> dict[str, Layer]:
     parser = configparser.ConfigParser(delimiters="=", interpolation=None, default_section="")
+    parser.SECTCRE = re.compile(r"\[\s*(?P<header>.+?)\s*\]\s*(?:[;#].*)?$")
     try:
         text = file.read_text("utf-8-sig")
         # llama-server's files open with this line, outside any section.
@@ -141,7 +142,7 @@ def _read(file: Path, reserved: Mapping[str, Any]) -> dict[str, Layer]:
         ) from None
     except configparser.Error as error:
         raise InputError(" ".join(str(error).split())) from None
-    return {name.strip(): _layer(parser[name], file, reserved) for name in parser.sections()}
+    return {name: _layer(parser[name], file, reserved) for name in parser.sections()}
 
 
 def _layer(section: configparser.SectionProxy, file: Path, reserved: Mapping[str, Any]) -> Layer:

@@ -1,6 +1,7 @@
 import os
 
 import pytest
+from huggingface_hub import constants
 
 from ferrule.server.router import Entry, find_models
 from ferrule.server.router.catalog import modalities
@@ -36,3 +37,16 @@ def test_modalities_are_read_once_the_file_is_there(tmp_path, causal, output):
     assert modalities(entry)["output_modalities"] == ["text"]
     write_llama(entry.source, metadata={"llama.attention.causal": causal})
     assert modalities(entry) == {"input_modalities": ["text"], "output_modalities": [output]}
+
+
+def test_modalities_of_a_model_on_the_hub_come_from_its_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    entry = Entry("owner/embedder:Q8_0")
+    assert modalities(entry)["output_modalities"] == ["text"]
+    repo, commit = tmp_path / "models--owner--embedder", "0" * 40
+    (repo / "snapshots" / commit).mkdir(parents=True)
+    (repo / "refs").mkdir()
+    (repo / "refs/main").write_text(commit)
+    file = repo / "snapshots" / commit / "embedder-Q8_0.gguf"
+    write_llama(file, metadata={"llama.attention.causal": False})
+    assert modalities(entry)["output_modalities"] == ["embeddings"]

@@ -36,8 +36,8 @@ def test_the_command_line_beats_a_section_which_beats_all():
     text = "[a]\nctx-size = 200\ntemp = 0.2\nstop = y\n[*]\nc = 100\ntop-k = 7\nstop = x\nfit = off"
     found = catalog(text, "--temperature", "0", "--fit", "--port", "1", "--api-key", "secret")
     shared = {"top_k": 7, "temperature": 0}
-    assert received(found["a"]) == shared | {"context": 200, "stop": ("y",)}
-    assert received(found["b"]) == shared | {"context": 100, "stop": ("x",)}
+    assert received(found["a"]) == shared | {"context": 200, "stop": ["y"]}
+    assert received(found["b"]) == shared | {"context": 100, "stop": ["x"]}
 
 
 def test_the_command_line_reaches_a_child_unchanged():
@@ -61,7 +61,7 @@ def test_the_command_line_reaches_a_child_unchanged():
         ("reasoning-budget-message = 100% a=b: #1", {"reasoning_budget_message": "100% a=b:"}),
         ('reasoning-budget-message = " #1;" # why', {"reasoning_budget_message": " #1;"}),
         ('grammar = "a" | "b"', {"grammar": '"a" | "b"'}),
-        ("stop =\n  one\n  '###'", {"stop": ("one", "###")}),
+        ("stop =\n  one\n  '###'", {"stop": ["one", "###"]}),
     ],
 )
 def test_ways_to_write_a_flag(line, values):
@@ -82,7 +82,7 @@ jinja = true
 load-on-startup = true
 stop-timeout = 3
 
-[short]  # A name of its own
+[short]  # Not [its] own name
 hf = owner/Repo-1.5B-GGUF
 """
     found = catalog(text.replace("\n", "\r\n"))
