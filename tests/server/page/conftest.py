@@ -46,20 +46,44 @@ def browser():
         yield playwright.chromium.launch(executable_path=chromium, args=FLAGS)
 
 
+@pytest.fixture(scope="package")
+def window(browser):
+    """One for all tests, since it is slow to open. A blank tab holds it open."""
+    options = {"viewport": {"width": 800, "height": 600}, "timezone_id": "Asia/Tokyo"}
+    with browser.new_context(reduced_motion="reduce", **options) as context:
+        context.on("dialog", lambda dialog: dialog.accept())
+        context.new_page()
+        yield context
+
+
+@pytest.fixture(scope="package")
+def devtools(window):
+    return window.new_cdp_session(window.pages[0])
+
+
 @pytest.fixture
-def context(browser):
+def context(window):
     """No script may fail, and none may try what the content security policy forbids."""
     faults = []
-    with browser.new_context(reduced_motion="reduce", timezone_id="Asia/Tokyo") as context:
-        context.on("weberror", lambda event: faults.append(event.error.stack))
-        context.on("console", lambda line: "Policy" in line.text and faults.append(line.text))
-        yield context
+    listeners = {
+        "weberror": lambda event: faults.append(event.error.stack),
+        "console": lambda line: "Policy" in line.text and faults.append(line.text),
+    }
+    for event, listener in listeners.items():
+        window.on(event, listener)
+    yield window
+    for event, listener in listeners.items():
+        window.remove_listener(event, listener)
+    for page in window.pages[1:]:
+        page.close()
     assert not faults
 
 
 @pytest.fixture
-def front(fetch):
+def front(fetch, devtools):
     with listening(Front(fetch)) as front:
+        # An earlier test may have had the same port.
+        devtools.send("Storage.clearDataForOrigin", {"origin": front.url, "storageTypes": "all"})
         yield front
 
 
@@ -73,7 +97,6 @@ def mcp():
 def visit(context, front):
     def visit(url=None):
         tab = Tab(context.new_page(), front)
-        tab.page.on("dialog", lambda dialog: dialog.accept())
         tab.page.goto(url or front.url)
         tab.idle()
         return tab

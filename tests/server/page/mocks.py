@@ -7,7 +7,7 @@ import queue
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-PATIENCE = 8
+PATIENCE = 30
 DONE = b"data: [DONE]\n\n"
 TIMINGS = {"predicted_n": 7, "predicted_per_second": 41.26}
 

@@ -2,6 +2,8 @@ import json
 
 from playwright.sync_api import expect
 
+from tests.server.page.tab import Tab
+
 HTML = "<img src=x onerror=alert(1)><script>alert(2)</script>"
 SEED = """(conversations, messages, count) => {
   const conversation = `long${count}`;
@@ -96,27 +98,30 @@ def test_each_failure_is_explained_and_the_conversation_goes_on(tab):
     expect(error).to_contain_text("The server cannot be reached")
 
 
-def test_a_router_may_be_silent_while_it_loads_but_a_stream_may_not(context, front, visit):
+def test_a_router_may_be_silent_while_it_loads_but_a_stream_may_not(browser, front):
     models = [{"id": name, "status": {"value": "unloaded"}} for name in "abc"]
     models[1]["status"]["value"] = "loaded"
     front.answers["/v1/models"] = {"data": models}
-    context.clock.install()
-    tab = visit()
+    tab = Tab(browser.new_page(), front)  # In a context of its own, as the clock cannot be undone.
+    tab.page.clock.install()
+    tab.page.goto(front.url)
+    tab.idle()
     picker = tab.page.get_by_role("combobox", name="Model")
     expect(picker).to_have_value("b")
     picker.select_option("c")
     asked = tab.send("Hi")
     assert asked.body["model"] == "c"
-    context.clock.fast_forward("10:00")
+    tab.page.clock.fast_forward("10:00")
     expect(tab.last).to_contain_text("Waiting for the model")
     models[2]["status"]["value"] = "loaded"
     asked.say("Half")
     expect(tab.answers).to_have_text("Half")
-    context.clock.fast_forward("00:16")
+    tab.page.clock.fast_forward("00:16")
     expect(tab.last).to_contain_text("The server was silent")
     expect(picker.locator("option")).to_have_text(["a (unloaded)", "b (loaded)", "c (loaded)"])
     tab.reload()
     expect(picker).to_have_value("c")
+    tab.page.close()
 
 
 def test_a_reply_goes_on_while_another_conversation_is_open(tab):

@@ -63,8 +63,8 @@ DEPTH = """async ([head, unit, count, tail]) => {
 
 
 @pytest.fixture(scope="module")
-def page(browser, fetch):
-    with listening(Front(fetch)) as front, browser.new_page() as page:
+def page(window, fetch):
+    with listening(Front(fetch)) as front, window.new_page() as page:
         page.goto(front.url)
         yield page
 

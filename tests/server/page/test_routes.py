@@ -84,7 +84,7 @@ def test_a_bad_default_is_named(given, named):
 
 def test_a_conversation_with_a_real_model(context, configured):
     tab, requests = Tab(context.new_page()), []
-    context.on("request", lambda request: requests.append(request.url))
+    tab.page.on("request", lambda request: requests.append(request.url))
     tab.page.goto(configured.url)
     tab.field("API key").fill("wröng ☃")
     tab.field("API key").press("Enter")
@@ -97,7 +97,7 @@ def test_a_conversation_with_a_real_model(context, configured):
 
     tab.button("Settings").click()
     tab.field("Temperature").fill("0")
-    tab.button("Done").click()
+    tab.page.keyboard.press("Escape")
     tab.send("Hi \0")
     expect(tab.last).to_contain_text(re.compile(r"tiny · \d+ tokens · [\d.]+ tokens/s"))
     tab.idle()

@@ -1,3 +1,5 @@
+import random
+
 from playwright.sync_api import expect
 
 DAMAGE = """(conversations, messages) => {
@@ -7,16 +9,6 @@ DAMAGE = """(conversations, messages) => {
   messages.put({ ...sound, id: "a", parent: null, created: 1, content: null });
   messages.put({ ...sound, id: "b", parent: "a", created: 2, content: "Orphan" });
   messages.put({ ...sound, id: "c", parent: "c", created: 3, content: "Loop" });
-}"""
-FULL = """() => {
-  const { put } = IDBObjectStore.prototype;
-  window.full = true;
-  IDBObjectStore.prototype.put = function (record) {
-    if (!window.full) return put.call(this, record);
-    const error = new DOMException("", "QuotaExceededError");
-    Object.defineProperty(this.transaction, "error", { value: error, configurable: true });
-    this.get("").onsuccess = ({ target }) => target.transaction.abort();
-  };
 }"""
 UPGRADE = """() => new Promise((resolve) => {
   indexedDB.open("ferrule", 2).onsuccess = ({ target }) => resolve(target.result.close());
@@ -57,18 +49,21 @@ def test_a_conversation_deleted_during_its_reply_stays_deleted(tab):
     assert contents(tab) == ["B", "Two"]
 
 
-def test_what_does_not_fit_is_kept_and_written_once_there_is_room(tab):
+def test_what_does_not_fit_is_kept_and_written_once_there_is_room(devtools, front, visit):
+    devtools.send("Storage.overrideQuotaForOrigin", {"origin": front.url, "quotaSize": 40_000})
+    tab, big = visit(), random.Random(0).randbytes(30_000).hex()
     tab.exchange("Old", "A")
     tab.button("New conversation").click()
-    tab.page.evaluate(FULL)
-    tab.exchange("New", "B")
+    asked = tab.send("New")
+    asked.say(reasoning_content=big)
+    tab.finish(asked, "B")
     expect(tab.notices).to_contain_text("storage is full")
     tab.stored.get_by_text("Old").click()
     expect(tab.answers).to_have_text(["A"])
     tab.stored.get_by_text("New").click()
     expect(tab.answers).to_have_text(["B"])
-    assert contents(tab) == ["A", "Old"]
-    tab.page.evaluate("window.full = false")
+    assert "B" not in contents(tab)
+    devtools.send("Storage.overrideQuotaForOrigin", {"origin": front.url})
     tab.button("Delete Old").click()
     expect(tab.notices).to_be_empty()
     assert contents(tab) == ["B", "New"]

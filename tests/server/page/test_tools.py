@@ -65,6 +65,8 @@ def test_a_tool_runs_only_once_it_is_allowed(front, visit):
     tab.prompt.press("Enter")
     tab.button("Deny").click()
     expect(tab.last).to_contain_text("Denied")
+    tab.button("Allow").evaluate("(x) => x.dispatchEvent(new MouseEvent('click', { detail: 2 }))")
+    expect(tab.button("Allow")).to_be_visible()
     assert not front.tool_runs
     tab.button("Allow").click()
     expect(tab.last).to_contain_text("Run it in this browser?")

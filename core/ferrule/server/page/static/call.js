@@ -1,6 +1,6 @@
 // A tool call on the screen, with the question that comes before it runs.
 
-import { button, byId, element } from "./dom.js";
+import { button, element, focusPrompt } from "./dom.js";
 import { argumentsOf } from "./request.js";
 
 const STATES = { done: "Done", denied: "Denied", failed: "Failed" };
@@ -40,9 +40,10 @@ export class CallView {
 
 /** It does not take the focus, or a key meant for the message box could allow the call. */
 function approval({ source, decide }) {
-  const answer = (allowed) => () => {
+  const answer = (allowed) => (event) => {
+    if (event.detail > 1) return; // The second half of a double click may land on the next call.
     decide(allowed);
-    byId("prompt").focus();
+    focusPrompt();
   };
   const choices = [button("Deny", answer(false)), button("Allow", answer(true), "primary")];
   return element("div", { className: "row" }, element("span", {}, `Run it ${source}?`), ...choices);

@@ -12,7 +12,7 @@ const ICONS = {
   redo: "M19 9a7.6 7.6 0 1 0 .3 5M20 4v5h-5",
   right: "M10 6l6 6-6 6",
   sliders: "M4 8h9M17 8h3M4 16h3M11 16h9M13 5v6M11 13v6",
-  stop: "M7 7h10v10H7z",
+  stop: "M6 6h12v12H6z",
   trash: "M4 7h16M9 7V4h6v3M6 7l1 13h10l1-13",
   up: "M12 19V5M6 11l6-6 6 6",
 };
@@ -42,6 +42,11 @@ export function button(label, onclick, className = "") {
 
 export function iconButton(name, label, onclick) {
   return Object.assign(button(icon(name), onclick, "icon"), { title: label, ariaLabel: label });
+}
+
+/** Not on a touch screen, where its keyboard would cover the answer. */
+export function focusPrompt() {
+  if (!matchMedia("(pointer: coarse)").matches) byId("prompt").focus();
 }
 
 /** Enter submits the field's form, unless Shift is held or it ends an input method's word. */

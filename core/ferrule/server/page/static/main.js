@@ -2,7 +2,7 @@
 
 import * as api from "./api.js";
 import { Conversation } from "./conversation.js";
-import { byId, element, icon, submitOnEnter } from "./dom.js";
+import { byId, element, focusPrompt, icon, submitOnEnter } from "./dom.js";
 import { setUpMcpForm } from "./mcp-form.js";
 import { chosenModel, listModels } from "./models.js";
 import { dismiss, notify } from "./notices.js";
@@ -33,7 +33,7 @@ function show() {
   if (userMarkdown !== settings.get("renderUserContentAsMarkdown")) transcript.clear();
   userMarkdown = settings.get("renderUserContentAsMarkdown");
   transcript.show(conversation);
-  if (!conversation.turn && document.activeElement === byId("stop")) prompt.focus();
+  if (!conversation.turn && document.activeElement === byId("stop")) focusPrompt();
   byId("send").hidden = Boolean(conversation.turn);
   byId("stop").hidden = !conversation.turn;
   byId("export").hidden = !conversation.messages.size;
@@ -56,7 +56,7 @@ function ask(parent, content) {
 }
 
 async function reply(parent) {
-  prompt.focus();
+  focusPrompt();
   transcript.follow();
   await new Turn(conversation).run(parent, chosenModel());
   // Under a router, the request may have loaded one model and unloaded another.
@@ -76,7 +76,7 @@ async function open() {
   byId("sidebar").hidePopover();
   show();
   transcript.follow();
-  prompt.focus();
+  focusPrompt();
   await showSidebar(conversation.header.id, remove);
 }
 
@@ -127,6 +127,7 @@ byId("composer").onsubmit = (event) => {
 byId("stop").onclick = () => conversation.turn?.stop();
 byId("thinking").onchange = ({ target }) => change({ thinking: target.checked });
 byId("tools").onchange = ({ target }) => change({ tools: target.checked });
+byId("conversations").onclick = ({ target }) => target.href && byId("sidebar").hidePopover();
 byId("new").onclick = startAnew;
 byId("export").onclick = download;
 addEventListener("hashchange", open);

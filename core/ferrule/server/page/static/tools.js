@@ -8,13 +8,10 @@ let served = [];
 
 export const hasTools = () => served.length > 0 || enabledServers().length > 0;
 
-export async function listServedTools(signal) {
+export async function listServedTools() {
   try {
-    served = await api.call("tools", undefined, signal);
-    dismiss("tools");
+    served = await api.call("tools");
   } catch (error) {
-    signal?.throwIfAborted();
-    served = [];
     // 403 is for a page that was reached under a foreign name, where tools are never on offer.
     if ([403, 404].includes(error.status)) return;
     notify("tools", `No tools are listed. ${error.message}`);
@@ -23,8 +20,7 @@ export async function listServedTools(signal) {
 
 /** By name: `{definition, source, run(params, signal)}`. A source that fails is left out. */
 export async function gatherTools(signal) {
-  const remote = enabledServers().map((server) => mcpTools(server, signal));
-  const [, ...lists] = await Promise.all([served.length && listServedTools(signal), ...remote]);
+  const lists = await Promise.all(enabledServers().map((server) => mcpTools(server, signal)));
   const tools = new Map();
   for (const tool of [...served.map(servedTool), ...lists.flat()]) {
     const { name } = tool.definition.function;
