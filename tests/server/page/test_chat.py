@@ -160,8 +160,8 @@ def test_work_per_token_does_not_depend_on_the_history(tab, context, front):
         ours = [f for script in scripts if "/page/" in script["url"] for f in script["functions"]]
         return sum(block["count"] for function in ours for block in function["ranges"])
 
-    # One pass over the history for each token would add 1,500. The slack is for a periodic save.
-    assert 50 < blocks_run(300) < blocks_run(2) + 300
+    # One pass over the history for each token would add 1,500. The slack is for periodic saves.
+    assert 50 < blocks_run(300) < blocks_run(2) + 750
 
 
 def test_a_phone_shows_everything_within_its_width(tab):

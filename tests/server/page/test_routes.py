@@ -41,7 +41,7 @@ def test_llama_servers_spellings_are_read():
         "top_k": "",
         "top_p": "0.5",
         "seed": None,
-        "max_tokens": -1,
+        "max_tokens": -1.0,
         "pasteLongTextToFileLen": 2500,
         "mcpServers": json.dumps([server]),
     }

@@ -31,6 +31,10 @@ def _unquoted(value: object) -> object:
         return value  # The field then says what it takes.
 
 
+def _whole(value: object) -> object:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 def _without_login(url: HttpUrl) -> HttpUrl:
     if url.username or url.password:
         raise ValueError("a login belongs in an Authorization header")
@@ -40,7 +44,8 @@ def _without_login(url: HttpUrl) -> HttpUrl:
 _QUOTED = BeforeValidator(_unquoted)
 _Flag = Annotated[bool, _QUOTED]
 _Number = Annotated[float, _QUOTED]
-_Count = Annotated[int, Field(ge=-1, lt=2**53), _QUOTED]  # JavaScript rounds larger ones.
+_Count = Annotated[int, Field(ge=-1, lt=2**53), BeforeValidator(_whole), _QUOTED]
+"""JavaScript rounds larger ones."""
 _HeaderName = Annotated[str, Field(pattern=r"^[-!#$%&'*+.^_`|~0-9A-Za-z]+$")]
 _HeaderValue = Annotated[str, Field(pattern=r"^[\t -~]+$")]
 

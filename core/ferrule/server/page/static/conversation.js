@@ -13,7 +13,7 @@ export class Conversation {
   unsaved = { header: {}, messages: new Set() };
   /** The reply that this tab is writing, if any. */
   turn = null;
-  /** Called with a message that has changed, or with nothing if the tree has. */
+  /** Called with the message that a token was added to, or with nothing for any other change. */
   onchange = () => {};
   #children = new Map();
   #own = new Set(); // Only the tab that made a message ever changes it.

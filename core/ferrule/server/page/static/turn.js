@@ -117,7 +117,7 @@ export class Turn {
     signal.throwIfAborted();
     const allowed = await new Promise((decide) => {
       this.question = { call, source: tool.source, decide };
-      this.#conversation.onchange(this.message);
+      this.#conversation.onchange();
       this.#keep();
       announce(`The model asks to run ${call.name}. Allow or deny it.`);
     });
@@ -125,7 +125,7 @@ export class Turn {
     signal.throwIfAborted();
     if (!allowed) return { state: "denied", result: "The user did not allow this tool to run." };
     call.state = "started";
-    this.#conversation.onchange(this.message);
+    this.#conversation.onchange();
     this.#keep();
     try {
       return { state: "done", result: await tool.run(params, signal) };
