@@ -5,6 +5,7 @@ import json
 import socket
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -163,6 +164,22 @@ def test_a_full_queue_and_clients_that_leave(slow, stream):
     slow.wait_for("requests_processing", 0)
     slow.wait_for("requests_deferred", 0)
     assert slow.call("/completion", ENDLESS)[0] == 200
+
+
+def test_embeddings_end_when_their_client_leaves(slow):
+    with contextlib.closing(slow.send("/v1/embeddings", {"input": LONG_PROMPT["prompt"]})):
+        while not slow.metric("cache_held_bytes") > slow.metric("cache_kept_bytes"):
+            time.sleep(0.02)
+    for _ in range(500):  # Its pages go back with the next step.
+        slow.call("/completion", ENDLESS)
+        if slow.metric("cache_held_bytes") == slow.metric("cache_kept_bytes"):
+            return
+    pytest.fail("It went on.")
+
+
+def test_sigterm_is_not_lost_at_the_start(path):
+    with serving(path):
+        pass  # Leaving asserts that it stops, and cleanly.
 
 
 def test_sigterm_lets_a_stream_finish(path):

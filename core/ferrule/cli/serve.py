@@ -74,8 +74,8 @@ def serve(
             with app.loading(access, listener):
                 loaded = held.enter_context(load_model(source or model or "", load))
                 parts.append(routes.routes(Service(loaded, settings)))
-        note(f"Serving {name} at http://{f'[{address}]' if ':' in address else address}:{port}")
-        app.serve(parts, access, listener)
+        url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
+        app.serve(parts, access, listener, lambda: note(f"Serving {name} at {url}"))
 
 
 def _follow_router() -> None:

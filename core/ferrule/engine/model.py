@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, overload
@@ -128,6 +128,10 @@ class Model:
 
     def embed(self, texts: Sequence[Prompt]) -> Array:
         """float32[len(texts), width]: a vector of length 1 for each text or list of token ids."""
+        return self._embed(texts, lambda: None)
+
+    def _embed(self, texts: Sequence[Prompt], check: Callable[[], None]) -> Array:
+        """`check` may end it between steps, by raising."""
         if isinstance(texts, str) or not np.iterable(texts):
             raise InputError("embed takes a list of texts; for one, use embed([text])[0].")
         engine, metadata = self._engine, self.info.metadata
@@ -141,7 +145,13 @@ class Model:
                     f"texts[{index}] is longer than the context of {engine.context:,} tokens. "
                     "Split it into shorter ones."
                 ) from None
-        vectors = [*map(unit, engine.pooled(encoded, pooling(metadata, engine.causal)))]
+        pool = pooling(metadata, engine.causal)
+
+        def checked(rows: Array) -> Array:
+            check()
+            return pool(rows)
+
+        vectors = [*map(unit, engine.pooled(encoded, checked))]
         width = metadata.get(f"{self.info.architecture}.embedding_length", 0)
         return np.stack(vectors) if vectors else np.empty((0, width), np.float32)
 

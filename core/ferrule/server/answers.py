@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import asyncio
-import contextlib
 import json
 import time
 from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
 
 from starlette.concurrency import run_in_threadpool
-from starlette.responses import JSONResponse, Response
+from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
 from ferrule.engine.intake import Prompt
 from ferrule.engine.request import Request
 from ferrule.engine.results import Piece, Result
+from ferrule.server.attended import Attended
 from ferrule.server.bodies import Sampling
 from ferrule.server.refusals import Refusal, is_anthropic
 from ferrule.server.service import Chat, Service
@@ -40,29 +39,17 @@ class Dialect(Protocol):
         """With the last piece, those that close the stream too."""
 
 
-class Answer(Response):
+class Answer(Attended):
     """Whatever is wrong with the request is raised before any byte is sent."""
 
     def __init__(
         self, service: Service, body: Sampling, prompt: Prompt | Chat, dialect: Dialect
     ) -> None:
-        super().__init__()
+        super().__init__(self._run)
         self._service = service
         self._body = body
         self._prompt = prompt
         self._dialect = dialect
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        tasks = [
-            asyncio.create_task(job) for job in (self._run(scope, receive, send), _left(receive))
-        ]
-        try:
-            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            for task in tasks:
-                task.cancel()
-            with contextlib.suppress(asyncio.CancelledError):
-                await tasks[0]
 
     async def _run(self, scope: Scope, receive: Receive, send: Send) -> None:
         service, path = self._service, scope["path"]
@@ -92,7 +79,6 @@ class Answer(Response):
         return piece
 
     async def _stream(self, request: Request, prompt_tokens: int, path: str, send: Send) -> None:
-        named = is_anthropic(path) or path.endswith("/responses")
         given = self._body.sse_ping_interval
         interval = self._service.settings.sse_ping_interval if given is None else given
         spoke, piece = time.monotonic(), None
@@ -103,24 +89,19 @@ class Answer(Response):
                 await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
                 spoke = time.monotonic()
 
-        await say(_encoded(self._dialect.opening(prompt_tokens), named))
+        await say(encoded(self._dialect.opening(prompt_tokens), path))
         try:
             while not (piece and piece.result):
                 patience = spoke + interval - time.monotonic() if interval > 0 else None
                 piece = await self._piece(request, patience)
-                await say(_encoded(self._dialect.events(piece), named) if piece else ":\n\n")
+                await say(encoded(self._dialect.events(piece), path) if piece else ":\n\n")
         except Refusal as refusal:
-            await say(_encoded([{"type": "error"} | refusal.body(path)], named))
+            await say(encoded([refusal.event(path)], path))
 
 
-async def _left(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
-
-
-def _encoded(events: Iterable[Event], named: bool) -> str:
+def encoded(events: Iterable[Event], path: str) -> str:
     """JSON escapes every line break, so no text can end an event."""
-    lines = []
+    lines, named = [], is_anthropic(path) or path.endswith("/responses")
     for event in events:
         if named and not isinstance(event, str):
             lines.append(f"event: {event['type']}\n")

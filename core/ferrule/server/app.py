@@ -6,7 +6,7 @@ import contextlib
 import signal
 import socket
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import uvicorn
 from fastapi import APIRouter, FastAPI, Request, Response
@@ -21,10 +21,17 @@ from ferrule.server.refusals import Refusal
 DRAIN_SECONDS = 30
 
 
-def serve(parts: Iterable[APIRouter], access: Access, listener: socket.socket) -> None:
-    # Once it has drained, uvicorn sends the signal again, to the handler that was there before.
-    signal.signal(signal.SIGTERM, lambda number, frame: None)
-    _server(parts, access, DRAIN_SECONDS).run([listener])
+def serve(
+    parts: Iterable[APIRouter],
+    access: Access,
+    listener: socket.socket,
+    announce: Callable[[], None],
+) -> None:
+    server = _server(parts, access, DRAIN_SECONDS)
+    # For one that comes before uvicorn's own handler, or that it sends again once it has drained.
+    signal.signal(signal.SIGTERM, lambda number, frame: setattr(server, "should_exit", True))
+    announce()
+    server.run([listener])
 
 
 @contextlib.contextmanager

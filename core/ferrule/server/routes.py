@@ -7,6 +7,7 @@ import contextlib
 from collections.abc import AsyncIterator
 from typing import Annotated, Any, Literal
 
+from anyio.from_thread import check_cancelled
 from fastapi import APIRouter, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import Field
@@ -17,6 +18,7 @@ from ferrule.engine.intake import Prompt
 from ferrule.server.answers import Answer
 from ferrule.server.anthropic_answer import MessagesDialect
 from ferrule.server.anthropic_body import MessagesBody
+from ferrule.server.attended import Attended
 from ferrule.server.bodies import Body, read
 from ferrule.server.completions import NativeBody, NativeDialect, TextBody, TextDialect
 from ferrule.server.gate import HEALTH
@@ -216,11 +218,11 @@ async def embeddings(request: Request) -> Response:
                 if body.encoding_format == "base64"
                 else vector.tolist(),
             }
-            for index, vector in enumerate(service.model.embed(ids))
+            for index, vector in enumerate(service.model._embed(ids, check_cancelled))
         ]
         usage = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(map(len, ids)))
         return JSONResponse(
             {"object": "list", "model": service.settings.alias, "data": data, "usage": usage}
         )
 
-    return await run_in_threadpool(answer)
+    return Attended.giving(lambda: run_in_threadpool(answer))

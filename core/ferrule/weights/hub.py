@@ -86,7 +86,7 @@ def _choose(repo: str, files: set[str], tag: str | None, quantizing: bool) -> li
     shards = _pick_gguf(files, tag or DEFAULT_TAG)
     if tag is None and has_safetensors and (quantizing or not shards):
         return []
-    tags = ", ".join(sorted({_tag_of(name) for name in _models(files)}))
+    tags = ", ".join(sorted({_tag_of(name) for name in gguf_models(files)}))
     if not tags and not has_safetensors:
         raise ModelError(f"{repo} has neither GGUF files nor a model in safetensors.")
     if not tags:
@@ -100,7 +100,7 @@ def _choose(repo: str, files: set[str], tag: str | None, quantizing: bool) -> li
     )
 
 
-def _models(files: Collection[str]) -> dict[str, list[str]]:
+def gguf_models(files: Collection[str]) -> dict[str, list[str]]:
     """Each GGUF model's shards, by its path without shard number or suffix."""
     models = {}
     for file in sorted(map(PurePosixPath, files)):
@@ -118,7 +118,7 @@ def _tag_of(name: str) -> str:
 
 def _pick_gguf(files: Collection[str], tag: str) -> list[str]:
     """A tag is a quantization, or a file's whole name. The plainest name wins a tie."""
-    models = _models(files)
+    models = gguf_models(files)
     wanted = tag.upper().removesuffix(".GGUF")
     matches = [
         name for name in models if wanted in (_tag_of(name), PurePosixPath(name).name.upper())
@@ -127,7 +127,7 @@ def _pick_gguf(files: Collection[str], tag: str) -> list[str]:
 
 
 def _only_gguf(files: Collection[str]) -> list[str]:
-    models = list(_models(files).values())
+    models = list(gguf_models(files).values())
     return models[0] if len(models) == 1 else []
 
 

@@ -38,7 +38,7 @@ def find_models(folder: Path) -> dict[str, Path]:
 def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[tuple[Path, dict[str, Path]]]:
     paths = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
     files = [path.name for path in paths if path.is_file()]
-    models = {stem: folder / shards[0] for stem, shards in hub._models(files).items()}
+    models = {stem: folder / shards[0] for stem, shards in hub.gguf_models(files).items()}
     if "config.json" in files and any(name.endswith(".safetensors") for name in files):
         models["safetensors"] = folder
     yield folder, models

@@ -44,9 +44,8 @@ class Child:
         """It may finish its open requests for that long."""
         self._stopped = True
         deadline = asyncio.get_running_loop().call_later(seconds, self._signal, signal.SIGKILL)
-        while not self._watch.done():
-            self._signal(signal.SIGTERM)  # Repeated, as a server that is just starting can miss it.
-            await asyncio.wait([self._watch], timeout=0.25)
+        self._signal(signal.SIGTERM)
+        await asyncio.wait([self._watch])
         deadline.cancel()
 
     def _signal(self, number: int) -> None:

@@ -16,6 +16,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from ferrule.errors import InputError
 from ferrule.server import routes as of_one_model
+from ferrule.server.attended import Attended
 from ferrule.server.bodies import Body, read
 from ferrule.server.gate import HEALTH
 from ferrule.server.refusals import Refusal
@@ -92,11 +93,11 @@ class _Endpoints:
     async def load(self, request: Request) -> Response:
         name, _ = await self._addressed(request)
 
-        async def job(scope: Scope, receive: Receive, send: Send) -> None:
+        async def answer() -> Response:
             await self._load(name)
-            await JSONResponse(_DONE)(scope, receive, send)
+            return JSONResponse(_DONE)
 
-        return relay.Attended(job)
+        return Attended.giving(answer)
 
     async def unload(self, request: Request) -> Response:
         name, _ = await self._addressed(request)
@@ -122,7 +123,7 @@ class _Endpoints:
             except relay.Unreached:
                 await attempt(scope, receive, send)
 
-        return relay.Attended(job)
+        return Attended(job)
 
     async def _load(self, name: str) -> None:
         async with self._pool.use(name):

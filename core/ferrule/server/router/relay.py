@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-import json
-from collections.abc import Awaitable, Callable
 
-import anyio
 import httpx2
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from ferrule.server.refusals import Refusal, is_anthropic
+from ferrule.server.answers import encoded
+from ferrule.server.refusals import Refusal
 from ferrule.server.router.child import Child
 
 _PASSED_BACK = "content-type", "cache-control", "x-accel-buffering", "retry-after"
@@ -21,28 +19,6 @@ _DYING_SECONDS = 2
 
 class Unreached(Refusal):
     """The child never got the request, so another may be given it."""
-
-
-class Attended(Response):
-    """Runs a job for as long as its client stays. The request's body must have been read."""
-
-    def __init__(self, job: Callable[[Scope, Receive, Send], Awaitable[None]]) -> None:
-        super().__init__()
-        self._job = job
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def watch() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-            attention.cancel()
-
-        # Unlike a task's, this cancellation is repeated until it takes. httpx2 can lose one.
-        with anyio.CancelScope() as attention:
-            watcher = asyncio.create_task(watch())
-            try:
-                await self._job(scope, receive, send)
-            finally:
-                watcher.cancel()
 
 
 def client() -> httpx2.AsyncClient:
@@ -80,9 +56,7 @@ async def _stream(answer: httpx2.Response, child: Child, path: str, send: Send) 
             events, end, rest = (rest + data).rpartition(b"\n\n")
             await send({"type": "http.response.body", "body": events + end, "more_body": True})
     except httpx2.TransportError:
-        error = json.dumps({"type": "error"} | Refusal(503, await _loss(child)).body(path))
-        named = is_anthropic(path) or path.endswith("/responses")
-        return (("event: error\n" if named else "") + f"data: {error}\n\n").encode()
+        return encoded([Refusal(503, await _loss(child)).event(path)], path).encode()
     return rest
 
 

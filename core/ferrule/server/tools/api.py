@@ -6,9 +6,9 @@ import json
 from collections.abc import Sequence
 from typing import Literal
 
-import anyio
 from fastapi import APIRouter, Request, Response
 
+from ferrule.server.attended import Attended
 from ferrule.server.bodies import Body, read
 from ferrule.server.refusals import Refusal
 from ferrule.server.tools.builtin import chosen
@@ -38,20 +38,13 @@ def routes(builtin: Sequence[str], configs: Sequence[object]) -> APIRouter:
         tool = (await toolbox.tools()).get(body.tool)
         if tool is None:
             raise Refusal(404, f"There is no tool {body.tool!r:.200}. See GET /tools.", "tool")
-        answer: Json = {"error": "The client left."}
-        async with anyio.create_task_group() as group:
-            group.start_soon(_cancel_on_leaving, request, group.cancel_scope)
-            answer = await tool.call(body.params or {})
-            group.cancel_scope.cancel()
-        return _response(answer)
+
+        async def answer() -> Response:
+            return _response(await tool.call(body.params or {}))
+
+        return Attended.giving(answer)
 
     return router
-
-
-async def _cancel_on_leaving(request: Request, scope: anyio.CancelScope) -> None:
-    while (await request.receive())["type"] != "http.disconnect":
-        pass
-    scope.cancel()
 
 
 def _response(content: object) -> Response:
