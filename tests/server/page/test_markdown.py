@@ -23,6 +23,7 @@ INLINE = {
 BLOCKS = {
     "# a #\n### b\n#c\n\nd\n===": "<h1>a</h1><h3>b</h3><p>#c</p><h1>d</h1>",
     "a\r\nb\r\n\r\n* * *": "<p>a\nb</p><hr>",
+    "• a\n* b": "<ul><li><p>a</p></li><li><p>b</p></li></ul>",
     "> a\n> > b": "<blockquote><p>a</p><blockquote><p>b</p></blockquote></blockquote>",
     "3. a\n  - b\n\n4. c\nd\n\ne": '<ol start="3"><li><p>a</p><ul><li><p>b</p></li></ul></li>'
     "<li><p>c\nd</p></li></ol><p>e</p>",

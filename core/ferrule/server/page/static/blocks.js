@@ -9,7 +9,7 @@ const FENCE = /^\s*(`{3,}(?=[^`]*$)|~{3,})/;
 const HEADING = /^ {0,3}(#{1,6})(?:\s|$)/;
 const UNDERLINE = /^(={3,}|-{3,})\s*$/;
 const QUOTE = /^\s*> ?/;
-const ITEM = /^\s*(?:[-*+]|(\d{1,9})[.)])(?:\s|$)/;
+const ITEM = /^\s*(?:[-*+•]|(\d{1,9})[.)])(?:\s|$)/;
 
 /** Yields each block's node, with the number of its first line. */
 export function* blocks(lines, depth = 0) {
