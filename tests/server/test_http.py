@@ -9,8 +9,9 @@ import time
 
 import pytest
 
+from ferrule.server import routes
 from tests.models.tiny import write_llama
-from tests.server.servers import KEY, LETTERS, QUESTION, serving
+from tests.server.servers import KEY, LETTERS, QUESTION, Server, serving
 
 CHAT = "/v1/chat/completions"
 LONG_PROMPT = {"prompt": [1] * 200_000, "n_predict": 1}
@@ -61,6 +62,13 @@ def test_llama_servers_own_routes(server, model):
         (CHAT, {"n": 2}, "n:"),
         (CHAT, {"mirostat": 2}, "mirostat"),
         (CHAT, {"stop": [""]}, "stop"),
+        (CHAT, {"stop": ["a"] * 65}, "stop: List should have at most 64"),
+        (CHAT, {"n_probs": 2}, "n_probs"),
+        (CHAT, {"functions": [{"name": "f"}]}, "functions"),
+        (CHAT, {"messages": [*QUESTION, {"role": "assistant", "content": "A"}]}, "messages"),
+        ("/v1/embeddings", {"input": ["a"] * 2049}, "at most 2048"),
+        ("/v1/embeddings", {"input": ["a", ""]}, "input.1"),
+        ("/v1/responses", {"input": [{"type": "other"}]}, "input.0"),
         (CHAT, {"sse_ping_interval": -2}, "sse_ping_interval"),
         (CHAT, {"sse_ping_interval": 2**31}, "sse_ping_interval"),
         (CHAT, {"logit_bias": {"999": 1}}, "logit_bias"),
@@ -103,6 +111,23 @@ def test_bodies(server, data, status):
 def test_a_body_past_the_limit_is_refused_whether_or_not_its_length_is_given(server):
     assert server.call("/tokenize", b"", {"x-api-key": KEY, "content-length": 17 << 20})[0] == 413
     assert server.call("/tokenize", iter([b" " * (16 << 20), b" "]))[0] == 413
+
+
+def test_no_long_list_gets_an_error_for_each_item():
+    def unguarded(schema):
+        if isinstance(schema, list):
+            return any(map(unguarded, schema))
+        if not isinstance(schema, dict):
+            return False
+        items = schema.get("items_schema") or schema.get("values_schema")
+        checks = schema.get("type") in ("list", "dict") and items and items["type"] != "any"
+        return (checks and not schema.get("fail_fast")) or unguarded([*schema.values()])
+
+    kinds = [routes.Body]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    assert routes.ResponsesBody in kinds
+    assert [kind for kind in kinds if unguarded(kind.__pydantic_core_schema__)] == []
 
 
 def test_the_key_guards_all_but_health(server):
@@ -190,6 +215,27 @@ def test_sigterm_lets_a_stream_finish(path):
             server.process.terminate()
             assert events(response.read().decode())[-1]["tokens_predicted"] == 4000
         assert server.process.wait(60) == 0
+
+
+def test_what_outlasts_the_drain_gets_an_error(tmp_path):
+    path = write_llama(tmp_path / "m.gguf", layers=4, width=256)
+    code = "from ferrule import cli; from ferrule.server import app; app.DRAIN_SECONDS = 0.1"
+    command = [sys.executable, "-c", f"{code}; cli.main()", "serve", path, "--backend", "cpu"]
+    command += ["-c", "200001", "-ub", "64", "-t", "1", "--port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            server = Server(process, int(process.stderr.readline().rpartition(":")[2]))
+            whole, stream = (
+                server.send("/completion", LONG_PROMPT | {"stream": x}) for x in (False, True)
+            )
+            server.wait_for("requests_processing", 2)
+            process.terminate()
+            with contextlib.closing(whole), contextlib.closing(stream):
+                assert json.load(whole.getresponse())["error"]["code"] == 503
+                assert events(stream.getresponse().read().decode())[-1]["error"]["code"] == 503
+            assert "Traceback" not in process.communicate(timeout=60)[1]
+        finally:
+            process.kill()
 
 
 def test_a_port_that_is_taken_costs_no_load():

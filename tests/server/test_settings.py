@@ -8,6 +8,7 @@ import socket
 import pytest
 from typer.testing import CliRunner
 
+from ferrule.cli import serve_flags
 from ferrule.cli.app import app as command_line
 from ferrule.server import app
 from ferrule.server.bodies import Sampling
@@ -17,6 +18,8 @@ from tests.server.servers import KEY, LETTERS, QUESTION, THINKS, Server, serving
 
 CHAT = "/v1/chat/completions"
 SITE = "http://localhost:3000"
+AUTOMATIC = "-np", -1, "-t", -1, "--top-k", -1, "--repeat-last-n", -1, "-s", -1, "-ngl", "auto"
+AUTOMATIC += "-cb", "-tb", 2, "-ot", "ffn=CPU", "--cache-ram", 8, "--no-mmproj"
 FIELDS = {
     # A field: its option, the server's default, the least that a request can say, and as what.
     "max_tokens": ("max_tokens", 7, 0, 0),
@@ -46,7 +49,7 @@ def test_every_option_is_in_the_table():
 @pytest.mark.parametrize("field", FIELDS)
 def test_a_requests_value_reaches_the_engine(model, field):
     option, default, given, expected = FIELDS[field]
-    service = Service(model, Settings("a", {option: default}, 30, "auto", "auto", None, None))
+    service = Service(model, Settings("a", {option: default}, 30, "auto", "auto", None, None, None))
 
     def value(body):
         options = Sampling.model_validate_json(json.dumps(body)).options()
@@ -67,7 +70,7 @@ def configured(path, tmp_path_factory):
     flags = "--chat-template-file", template, "--cors-origins", f"{SITE}/", "-a", "small"
     flags += "--reasoning", "on", "--reasoning-format", "none", "--reasoning-budget", 2
     flags += "-c", 0, "-ngl", -1, "-ctk", "q8_0", "-ctv", "q8_0", "-b", 2048, "-fa", "on", "--jinja"
-    with serving(path, *flags, "--temp", 0, "-n", -1, key=None) as server:
+    with serving(path, *flags, "--temp", 0, "-n", -1, *AUTOMATIC, key=None) as server:
         yield server
 
 
@@ -111,6 +114,24 @@ def test_a_site_that_is_welcome(configured):
     assert allowed(SITE, "/tools")[0] == 403
 
 
+def test_words_for_every_layer():
+    habits = dict.fromkeys(serve_flags.HABITS) | {"cpu_moe": True, "cache_ram": 2}
+    load = dict.fromkeys(serve_flags.LOAD) | {"gpu_layers": "all"}
+    serve_flags.translate(habits, load, {})
+    assert load["gpu_layers"] == load["n_cpu_moe"] > 10_000 and load["prefix_cache"] == 2 << 20
+
+
+def test_keys_as_llama_server_takes_them(path, monkeypatch):
+    monkeypatch.setenv("LLAMA_API_KEY", "a,b")
+    with serving(path, "--chat-template-kwargs", '{"enable_thinking": true}', key=None) as server:
+        answers = [
+            server.call("/apply-template", {"messages": QUESTION}, {"x-api-key": key})
+            for key in ("a", "b", "")
+        ]
+    assert [status for status, _ in answers] == [200, 200, 401]
+    assert answers[0][1]["prompt"].endswith("<think>")
+
+
 def test_it_is_unavailable_while_it_loads():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         server = Server(None, listener.getsockname()[1])
@@ -125,6 +146,8 @@ def test_it_is_unavailable_while_it_loads():
     [
         (["-m", "other.gguf"], "Name one model"),
         (["-ctk", "f16", "-ctv", "q8_0"], "-ctk and -ctv"),
+        (["-ngl", "some"], "-ngl"),
+        (["--chat-template-kwargs", "[]"], "--chat-template-kwargs"),
         (["--temp", "-1"], "temperature"),
         (["--api-key", ""], "API key is empty"),
         (["--cors-origins", "localhost"], "--cors-origins"),

@@ -72,4 +72,8 @@ def test_what_else_is_refused(server, saving, folder):
     ]:
         status, found = target.call(f"/slots/{route}", {"filename": name})
         assert status == 400 and named in found["error"]["message"], found
-    assert saving.call("/completion", BODY | {"id_slot": 2})[0] == 400
+
+
+def test_a_requests_slot_wraps(saving):
+    answer(saving, prompt=[1, 2], id_slot=3)
+    assert saving.call("/slots")[1][1]["n_tokens"] == 10

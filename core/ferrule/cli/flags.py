@@ -223,6 +223,12 @@ def from_json(text: str, flag: str) -> Any:
         raise InputError(f"{flag} takes JSON, or @FILE: {error}.") from None
 
 
+def _variables(text: str) -> dict[str, Any]:
+    if not isinstance(found := from_json(text, "--chat-template-kwargs"), dict):
+        raise InputError("--chat-template-kwargs takes a JSON object.")
+    return found
+
+
 _READERS: dict[str, Callable[[Any], object]] = {
     "devices": items,
     "unfused": items,
@@ -231,5 +237,6 @@ _READERS: dict[str, Callable[[Any], object]] = {
     "json_schema": _text,
     "grammar": _text,
     "tools": lambda text: from_json(text, "--tools"),
+    "chat_template_kwargs": _variables,
     "logit_bias": lambda texts: dict(map(_bias, texts)),
 }

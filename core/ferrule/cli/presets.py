@@ -23,7 +23,7 @@ _ALL = "*"
 _OF_AN_ENTRY = "source", "load_on_startup", "stop_timeout"
 _CHOSEN_BY_THE_ROUTER = "host", "port", "alias"
 _PATHS = "source", "draft", "chat_template_file", "slot_save_path"
-_TEXTS_OR_FILES = "json_schema", "grammar"
+_TEXTS_OR_FILES = "json_schema", "grammar", "chat_template_kwargs"
 _VARIABLES = {"n-parallel": "parallel", "batch": "batch-size", "ubatch": "ubatch-size"}
 """llama-server's LLAMA_ARG_ names that are not their flags' names."""
 

@@ -34,7 +34,9 @@ def serve(
     invocation: typer.Context,
     source: Annotated[str | None, typer.Argument(metavar="MODEL", help="As for run.")] = None,
     *,
-    model: Annotated[str | None, typer.Option("--model", "-m", help="The same as MODEL.")] = None,
+    model: Annotated[
+        str | None, typer.Option("--model", "-m", "--hf-repo", "-hf", help="The same as MODEL.")
+    ] = None,
     until_stdin_closes: Annotated[bool, typer.Option("--until-stdin-closes", hidden=True)] = False,
     front: flags.Values,
     serving: flags.Values,
@@ -97,7 +99,7 @@ def _listener(host: str, port: int) -> socket.socket:
 
 
 def _keys(front: flags.Values) -> tuple[str, ...]:
-    keys = tuple(front["api_key"] or ())
+    keys = tuple(key for given in front["api_key"] or () for key in given.split(","))
     if any(not key.strip() or key != key.strip() for key in keys):
         raise InputError("An API key is empty, or has a blank at one end.")
     return keys

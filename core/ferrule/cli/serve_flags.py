@@ -18,7 +18,10 @@ def _front(
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any that is free.")] = 8080,
     api_key: Annotated[
         list[str] | None,
-        Option(envvar="FERRULE_API_KEY", help="Clients must send one. May be repeated."),
+        Option(
+            envvar=["FERRULE_API_KEY", "LLAMA_API_KEY"],
+            help="Clients must send one. May be repeated, or a list with commas.",
+        ),
     ] = None,
     cors_origins: Annotated[
         Text, Option(metavar="<origin,...>", help="Other sites whose pages may use it, or *.")
@@ -63,6 +66,9 @@ def _serving(
     chat_template_file: Annotated[
         Path | None, Option(exists=True, dir_okay=False, help="Replaces the model's template.")
     ] = None,
+    chat_template_kwargs: Annotated[
+        Text, Option(help="A JSON object of defaults for the template's variables, or @FILE.")
+    ] = None,
     slot_save_path: Annotated[
         Path | None,
         Option(exists=True, file_okay=False, resolve_path=True, help="A folder for saved slots."),
@@ -75,6 +81,12 @@ def _habits(
     *,
     cache_type_k: Annotated[Text, Option("--cache-type-k", "-ctk", hidden=True)] = None,
     cache_type_v: Annotated[Text, Option("--cache-type-v", "-ctv", hidden=True)] = None,
+    cpu_moe: Annotated[bool, Option("--cpu-moe", "-cmoe", hidden=True)] = False,
+    cache_ram: Annotated[int | None, Option("--cache-ram", "-cram", hidden=True)] = None,
+    threads_batch: Annotated[int | None, Option("--threads-batch", "-tb", hidden=True)] = None,
+    cont_batching: Annotated[bool, Option("--cont-batching", "-cb", hidden=True)] = False,
+    embeddings: Annotated[bool, Option("--embeddings", "--embedding", hidden=True)] = False,
+    no_mmproj: Annotated[bool, Option("--no-mmproj", hidden=True)] = False,
     batch_size: Annotated[int | None, Option("--batch-size", "-b", hidden=True)] = None,
     flash_attn: Annotated[Text, Option("--flash-attn", "-fa", hidden=True)] = None,
     jinja: Annotated[bool, Option("--jinja", hidden=True)] = False,
@@ -82,14 +94,29 @@ def _habits(
     slots: Annotated[bool, Option("--slots", hidden=True)] = False,
     kv_unified: Annotated[bool, Option("--kv-unified", hidden=True)] = False,
 ) -> None:
-    """Usual in llama-server's command lines. All but the cache's types leave nothing to do."""
+    """Usual in llama-server's command lines. All but the first four leave nothing to do."""
 
+
+def _worded(
+    *,
+    gpu_layers: Annotated[
+        Text,
+        Option(
+            "--gpu-layers", "-ngl", "--n-gpu-layers", metavar="<int>", help=flags.HELP["gpu_layers"]
+        ),
+    ] = None,
+) -> None:
+    """A load option for which llama-server also takes words."""
+
+
+_EVERY_LAYER = 1 << 20
 
 FRONT, SERVING, HABITS = (inspect.signature(f).parameters for f in (_front, _serving, _habits))
 LOAD = flags.loading(
     {
         "context": ("-c", "--ctx-size"),
-        "gpu_layers": ("-ngl", "--n-gpu-layers"),
+        "n_cpu_moe": ("-ncmoe",),
+        "override": ("-ot", "--override-tensor"),
         "sequences": ("-np", "--parallel"),
         "threads": ("-t",),
         "prefill_chunk": ("-ub", "--ubatch-size"),
@@ -97,11 +124,12 @@ LOAD = flags.loading(
         "draft": ("-md", "--model-draft"),
     }
 )
+LOAD = {**LOAD, **inspect.signature(_worded).parameters}
 _OF_ONE_REQUEST = "tools", "tool_choice", "parallel_tool_calls", "logprobs", "prompt_logprobs"
 GENERATION = {
     name: flag
     for name, flag in flags.generating(
-        {"temperature": ("--temp",), "max_tokens": ("-n", "--n-predict")}
+        {"temperature": ("--temp",), "max_tokens": ("-n", "--n-predict"), "seed": ("-s",)}
     ).items()
     if name not in _OF_ONE_REQUEST
 }
@@ -113,6 +141,25 @@ def translate(habits: flags.Values, load: flags.Values, generation: flags.Values
         raise InputError("-ctk and -ctv differ, but keys and values share one type.")
     load["kv_type"] = types.pop() if types else load["kv_type"]
     load["context"] = load["context"] or None
-    unlimited = {"gpu_layers": load, "max_tokens": generation, "reasoning_budget": generation}
-    for name, options in (unlimited | {"seed": generation}).items():
-        options[name] = None if options[name] == -1 else options[name]
+    load["gpu_layers"] = _layers(load["gpu_layers"])
+    load["n_cpu_moe"] = _EVERY_LAYER if habits["cpu_moe"] else load["n_cpu_moe"]
+    if load["override"]:
+        load["override"] = {k: "host" if v == "CPU" else v for k, v in load["override"].items()}
+    if (mebibytes := habits["cache_ram"]) not in (None, -1):
+        load["prefix_cache"] = mebibytes << 20
+    for options in load, generation:
+        options |= {name: x for name, x in _MINUS_ONE.items() if options.get(name) == -1}
+
+
+_MINUS_ONE = {"sequences": 1, "top_k": 0, "repeat_last_n": 2**32} | dict.fromkeys(
+    ("threads", "max_tokens", "reasoning_budget", "seed")
+)
+"""What it stands for."""
+
+
+def _layers(text: Text) -> int | None:
+    if text is None or text in ("auto", "-1"):
+        return None
+    if text != "all" and not text.isdecimal():
+        raise InputError(f"-ngl, or --gpu-layers, takes a count, auto or all, not {text!r}.")
+    return _EVERY_LAYER if text == "all" else int(text)

@@ -68,13 +68,17 @@ class Intake:
             options = replace(options, logit_bias={**banned, **(options.logit_bias or {})})
         return options
 
-    def chat_prompt(self, messages: Messages, variables: object, tools: object) -> list[int]:
+    def chat_prompt(
+        self, messages: Messages, variables: object, tools: object, capped: bool = True
+    ) -> list[int]:
+        """If `capped`, it gives up early on one that is far beyond the context."""
         if not isinstance(variables := {} if variables is None else variables, Mapping):
             raise InputError(f"template_variables must be a mapping, not {variables!r:.80}.")
         for name in variables:
             if not isinstance(name, str) or name in ("messages", "tools"):
                 raise InputError(f"template_variables cannot have the name {name!r:.80}.")
-        return self._template.encode(messages, **variables, tools=tools)
+        template = self._template if capped else self._uncapped_template
+        return template.encode(messages, **variables, tools=tools)
 
     def encoded(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, str):
@@ -89,6 +93,10 @@ class Intake:
     @cached_property
     def _template(self) -> ChatTemplate:
         return ChatTemplate(self._metadata, self.tokenizer, self._engine.context)
+
+    @cached_property
+    def _uncapped_template(self) -> ChatTemplate:
+        return ChatTemplate(self._metadata, self.tokenizer)
 
     @cached_property
     def _replies(self) -> Replies:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import json
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, Protocol
 
 from starlette.concurrency import run_in_threadpool
@@ -16,10 +15,9 @@ from ferrule.engine.request import Request
 from ferrule.engine.results import Piece, Result
 from ferrule.server.attended import Attended
 from ferrule.server.bodies import Sampling
-from ferrule.server.refusals import Refusal, is_anthropic
+from ferrule.server.events import Event, encoded
+from ferrule.server.refusals import Refusal
 from ferrule.server.service import Chat, Service
-
-Event = Mapping[str, Any] | str
 
 _HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -81,10 +79,11 @@ class Answer(Attended):
     async def _stream(self, request: Request, prompt_tokens: int, path: str, send: Send) -> None:
         given = self._body.sse_ping_interval
         interval = self._service.settings.sse_ping_interval if given is None else given
-        spoke, piece = time.monotonic(), None
+        spoke, piece, unsent = time.monotonic(), None, list[Event]()
 
         async def say(text: str) -> None:
             nonlocal spoke
+            unsent.clear()
             if text:
                 await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
                 spoke = time.monotonic()
@@ -94,16 +93,8 @@ class Answer(Attended):
             while not (piece and piece.result):
                 patience = spoke + interval - time.monotonic() if interval > 0 else None
                 piece = await self._piece(request, patience)
-                await say(encoded(self._dialect.events(piece), path) if piece else ":\n\n")
+                unsent += self._dialect.events(piece) if piece else ()
+                if not (piece and request.cuts):  # All that is there goes in one write.
+                    await say(encoded(unsent, path) if piece else ":\n\n")
         except Refusal as refusal:
-            await say(encoded([refusal.event(path)], path))
-
-
-def encoded(events: Iterable[Event], path: str) -> str:
-    """JSON escapes every line break, so no text can end an event."""
-    lines, named = [], is_anthropic(path) or path.endswith("/responses")
-    for event in events:
-        if named and not isinstance(event, str):
-            lines.append(f"event: {event['type']}\n")
-        lines.append(f"data: {event if isinstance(event, str) else json.dumps(event)}\n\n")
-    return "".join(lines)
+            await say(encoded([*unsent, refusal.event(path)], path))

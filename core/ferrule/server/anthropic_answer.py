@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ferrule.engine.results import Piece, Result
-from ferrule.server.answers import Event
 from ferrule.server.anthropic_body import MessagesBody
+from ferrule.server.events import Event
 from ferrule.server.service import Service
 
 _REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from ferrule.server.bodies import Body, Sampling
-from ferrule.server.refusals import Refusal
+from ferrule.server.bodies import Body, Many, Sampling
 from ferrule.server.service import Chat
 
 
@@ -28,10 +28,15 @@ class ToolUse(Body):
     input: dict[str, Any]
 
 
+class ToolReference(Body):
+    type: Literal["tool_reference"]
+    text: str = Field(alias="tool_name")
+
+
 class ToolResult(Body):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: str | list[Text] = ""
+    content: str | Many[Annotated[Text | ToolReference, Field(discriminator="type")]] | None = None
 
 
 Block = Annotated[Text | Thought | ToolUse | ToolResult, Field(discriminator="type")]
@@ -39,7 +44,7 @@ Block = Annotated[Text | Thought | ToolUse | ToolResult, Field(discriminator="ty
 
 class Message(Body):
     role: Literal["user", "assistant", "system"]
-    content: str | list[Block]
+    content: str | Many[Block]
 
     def plain(self) -> list[dict[str, Any]]:
         """Each result of a tool becomes a message of its own, ahead of the rest."""
@@ -69,7 +74,8 @@ class Message(Body):
 class Tool(Body):
     name: str
     description: str | None = None
-    input_schema: dict[str, Any]
+    type: str | None = Field(None, exclude=True)
+    input_schema: dict[str, Any] | None = None
     strict: bool | None = None
 
 
@@ -94,12 +100,13 @@ class OutputConfig(Body):
 
 
 class MessagesBody(Sampling):
-    messages: Annotated[list[Message], Field(min_length=1)]
-    system: str | list[Text] | None = None
-    tools: list[Tool] | None = None
+    messages: Annotated[Many[Message], Field(min_length=1)]
+    system: str | Many[Text] | None = None
+    tools: Many[Tool] | None = None
     tool_choice: ToolChoice | None = None
     thinking: Thinking | None = None
     output_config: OutputConfig | None = None
+    output_format: Format | None = None
 
     def chat(self) -> Chat:
         system = [{"role": "system", "content": _joined(self.system)}] if self.system else []
@@ -107,13 +114,13 @@ class MessagesBody(Sampling):
         return Chat([*system, *(x for message in self.messages for x in message.plain())], thinking)
 
     def functions(self) -> list[dict[str, Any]]:
-        described = (tool.model_dump(exclude_none=True) for tool in self.tools or ())
+        # The others are hosted, such as web search, and agents offer them to every model.
+        own = (tool for tool in self.tools or () if tool.type in (None, "custom"))
+        described = (tool.model_dump(exclude_none=True) for tool in own)
         renamed = ({_NAMES.get(key, key): value for key, value in x.items()} for x in described)
         return [{"type": "function", "function": function} for function in renamed]
 
     def options(self) -> dict[str, Any]:
-        if self.messages[-1].role == "assistant":
-            raise Refusal(400, "messages: The last one cannot be the assistant's.", "messages")
         options = super().options() | {"tools": self.functions()}
         if choice := self.tool_choice:
             named = {"type": "function", "function": {"name": choice.name}}
@@ -123,13 +130,13 @@ class MessagesBody(Sampling):
             options["parallel_tool_calls"] = not choice.disable_parallel_tool_use
         if self.thinking and self.thinking.budget_tokens is not None:
             options["reasoning_budget"] = self.thinking.budget_tokens
-        if self.output_config and self.output_config.format:
-            options["json_schema"] = self.output_config.format.definition
+        if form := (self.output_config and self.output_config.format) or self.output_format:
+            options["json_schema"] = form.definition
         return options
 
 
 _NAMES = {"input_schema": "parameters"}
 
 
-def _joined(content: str | list[Text]) -> str:
-    return content if isinstance(content, str) else "\n\n".join(block.text for block in content)
+def _joined(content: str | Sequence[Text | ToolReference] | None) -> str:
+    return content if isinstance(content, str) else "\n\n".join(x.text for x in content or ())

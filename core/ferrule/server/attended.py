@@ -7,7 +7,10 @@ from collections.abc import Awaitable, Callable
 
 import anyio
 from starlette.responses import Response
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from ferrule.server.events import encoded
+from ferrule.server.refusals import Refusal
 
 
 class Attended(Response):
@@ -25,15 +28,28 @@ class Attended(Response):
         return cls(job)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started = False
+
         async def watch() -> None:
             while (await receive())["type"] != "http.disconnect":
                 pass
             attention.cancel()
 
-        # Unlike a task's, this cancellation is repeated until it takes. httpx2 can lose one.
-        with anyio.CancelScope() as attention:
-            watcher = asyncio.create_task(watch())
-            try:
-                await self._job(scope, receive, send)
-            finally:
-                watcher.cancel()
+        async def noting(message: Message) -> None:
+            nonlocal started
+            started = True
+            await send(message)
+
+        watcher = asyncio.create_task(watch())
+        try:
+            # Unlike a task's, this cancellation is repeated until it takes. httpx2 can lose one.
+            with anyio.CancelScope() as attention:
+                await self._job(scope, receive, noting)
+        except asyncio.CancelledError:  # By uvicorn, when the time to drain is up.
+            refusal, path = Refusal(503, "The server has stopped."), scope["path"]
+            if not started:
+                raise refusal from None
+            last = encoded([refusal.event(path)], path).encode()
+            await send({"type": "http.response.body", "body": last})
+        finally:
+            watcher.cancel()

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+import re
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 
@@ -14,10 +15,19 @@ from ferrule.server.refusals import Refusal
 MAX_BODY = 16 << 20
 MAX_STOPS = 64
 
+_BRANCH = re.compile(r"\[|^(constrained-)?(str|int|float)$")
+"""The name that pydantic puts in an error's place for a union's branch."""
+
+T = TypeVar("T")
+Many = Annotated[list[T], Field(fail_fast=True)]
+"""An error for each item of a long list would take gigabytes."""
 Count = Annotated[int, Field(ge=-1, lt=2**63)]
 """-1 leaves it to the server."""
 Stop = Annotated[str, Field(min_length=1, max_length=1024)]
-Stops = Annotated[list[Stop], Field(max_length=MAX_STOPS)]
+Stops = Annotated[Many[Stop], Field(max_length=MAX_STOPS)]
+Biases = (
+    Annotated[dict[int, float], Field(fail_fast=True)] | Many[tuple[int, float | Literal[False]]]
+)
 
 
 class Body(BaseModel):
@@ -38,27 +48,32 @@ async def read(request: Request, kind: type[B]) -> B:
         data += part
         if len(data) > MAX_BODY:
             raise too_large
+    return await run_in_threadpool(_parsed, data.removeprefix(b"\xef\xbb\xbf"), kind)
+
+
+def _parsed(data: bytearray, kind: type[B]) -> B:
     try:
-        return await run_in_threadpool(kind.model_validate_json, data.removeprefix(b"\xef\xbb\xbf"))
+        return kind.model_validate_json(data)
     except ValidationError as error:
         # Of a union's branches, the one that got furthest is the one that was meant.
-        found = max(error.errors(include_input=False), key=lambda each: len(each["loc"]))
+        faults = error.errors(include_input=False)
+        found = max(faults, key=lambda each: (each["type"] == "too_long", len(each["loc"])))
     if found["type"] == "json_invalid" and "recursion limit" in found["msg"]:
         raise Refusal(413, "The body is nested more than 200 levels deep.")
-    field = ".".join(str(part) for part in found["loc"] if "[" not in str(part))
-    raise Refusal(400, f"{field or 'The body'}: {found['msg']}.", field.partition(".")[0] or None)
+    field = ".".join(part for part in map(str, found["loc"]) if not _BRANCH.search(part))[:200]
+    message = f"{field or 'The body'}: {found['msg']:.400}."
+    raise Refusal(400, message, field.partition(".")[0] or None)
 
 
 class Sampling(Body):
     stream: bool | None = None
     sse_ping_interval: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
-    max_tokens: Count | None = Field(
-        None,
-        validation_alias=AliasChoices(
-            "max_completion_tokens", "max_output_tokens", "max_tokens", "n_predict"
-        ),
-    )
-    stop: Stop | Stops | None = Field(None, validation_alias=AliasChoices("stop", "stop_sequences"))
+    max_completion_tokens: Count | None = None
+    max_output_tokens: Count | None = None
+    max_tokens: Count | None = None
+    n_predict: Count | None = None
+    stop: Stop | Stops | None = None
+    stop_sequences: Stop | Stops | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     temperature: float | None = None
     top_k: int | None = None
@@ -69,24 +84,24 @@ class Sampling(Body):
     frequency_penalty: float | None = None
     repeat_last_n: Count | None = None
     ignore_eos: bool | None = None
-    logit_bias: dict[int, float] | list[tuple[int, float | Literal[False]]] | None = None
+    logit_bias: Biases | None = None
     grammar: str | None = None
     json_schema: dict[str, Any] | None = None
-    reasoning_budget_tokens: Count | None = Field(
-        None, validation_alias=AliasChoices("reasoning_budget_tokens", "thinking_budget_tokens")
-    )
+    reasoning_budget_tokens: Count | None = None
+    thinking_budget_tokens: Count | None = None
     reasoning_budget_message: str | None = None
     cache_prompt: bool | None = None
     id_slot: int | None = None
     # What Ferrule lacks is accepted only where it would change nothing.
     n: Literal[1] | None = None
+    n_probs: Literal[0] | None = None
     mirostat: Literal[0] | None = None
     typical_p: Annotated[float, Field(ge=1)] | None = None
     dry_multiplier: Annotated[float, Field(le=0)] | None = None
     xtc_probability: Annotated[float, Field(le=0)] | None = None
     dynatemp_range: Annotated[float, Field(le=0)] | None = None
     top_n_sigma: Annotated[float, Field(le=0)] | None = None
-    lora: Annotated[list[Any], Field(max_length=0)] | None = None
+    lora: Annotated[Many[Any], Field(max_length=0)] | None = None
 
     def options(self) -> dict[str, Any]:
         """The generation options that it sets. None leaves one to the server."""
@@ -95,18 +110,22 @@ class Sampling(Body):
             pairs = bias.items() if isinstance(bias, dict) else bias
             options["logit_bias"] = {t: -math.inf if b is False else b for t, b in pairs}
         return options | {
-            "max_tokens": _given(self.max_tokens),
+            "max_tokens": _given(
+                self.max_completion_tokens, self.max_output_tokens, self.max_tokens, self.n_predict
+            ),
+            "stop": self.stop_sequences if self.stop is None else self.stop,
             "seed": None if self.seed in (None, -1) else (self.seed or 0) % 2**64,
             "repeat_last_n": 2**32 if self.repeat_last_n == -1 else self.repeat_last_n,
-            "reasoning_budget": _given(self.reasoning_budget_tokens),
+            "reasoning_budget": _given(self.reasoning_budget_tokens, self.thinking_budget_tokens),
         }
 
 
 _AS_THEY_ARE = (
-    *("stop", "temperature", "top_k", "top_p", "min_p", "ignore_eos", "json_schema", "grammar"),
+    *("temperature", "top_k", "top_p", "min_p", "ignore_eos", "json_schema", "grammar"),
     *("repeat_penalty", "presence_penalty", "frequency_penalty", "reasoning_budget_message"),
 )
 
 
-def _given(count: int | None) -> int | None:
-    return None if count == -1 else count
+def _given(*counts: int | None) -> int | None:
+    """Of one count's several names."""
+    return next((count for count in counts if count not in (None, -1)), None)

@@ -9,15 +9,15 @@ from pydantic import Field
 
 from ferrule.engine.intake import Prompt
 from ferrule.engine.results import Piece, Result
-from ferrule.server.answers import Event
-from ferrule.server.bodies import Sampling
+from ferrule.server.bodies import Many, Sampling
+from ferrule.server.events import Event
 from ferrule.server.metrics import timings
 from ferrule.server.openai_chat import Completion, StreamOptions, accounts, finite
 from ferrule.server.service import Service
 
 
 class PromptBody(Sampling):
-    prompt: str | list[int] | tuple[str] | tuple[list[int]]
+    prompt: str | Many[int] | tuple[str] | tuple[Many[int]]
     """One prompt, which some clients put in a list."""
 
     def only_prompt(self) -> Prompt:
@@ -66,7 +66,6 @@ class TextDialect(Completion):
 
 class NativeBody(PromptBody):
     return_tokens: bool | None = None
-    n_probs: Literal[0] | None = None
 
 
 class NativeDialect:

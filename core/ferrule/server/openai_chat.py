@@ -13,8 +13,8 @@ from pydantic import Field
 
 from ferrule.engine.logprobs import Logprob
 from ferrule.engine.results import Piece, Result
-from ferrule.server.answers import Event
-from ferrule.server.bodies import Body, Sampling
+from ferrule.server.bodies import Body, Many, Sampling
+from ferrule.server.events import Event
 from ferrule.server.metrics import timings
 from ferrule.server.refusals import Refusal
 from ferrule.server.service import Chat, Service
@@ -47,8 +47,8 @@ def effort_variables(effort: str | None) -> dict[str, Any]:
 
 
 class ChatBody(Sampling):
-    messages: list[dict[str, Any]]
-    tools: list[dict[str, Any]] | None = None
+    messages: Many[dict[str, Any]]
+    tools: Many[dict[str, Any]] | None = None
     tool_choice: str | dict[str, Any] | None = None
     parallel_tool_calls: bool | None = None
     response_format: ResponseFormat | None = None
@@ -58,14 +58,14 @@ class ChatBody(Sampling):
     reasoning_effort: str | None = None
     reasoning_format: Literal["auto", "deepseek", "none", "deepseek-legacy"] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    add_generation_prompt: bool | None = None
+    functions: None = None
+    continue_final_message: Literal[False] | None = None
 
     def chat(self) -> Chat:
         variables = effort_variables(self.reasoning_effort)
-        messages = [
-            message | {"role": "system"} if message.get("role") == "developer" else message
-            for message in self.messages
-        ]
-        return Chat(messages, variables | (self.chat_template_kwargs or {}))
+        variables |= {"add_generation_prompt": False} if self.add_generation_prompt is False else {}
+        return Chat(self.messages, variables | (self.chat_template_kwargs or {}))
 
     def options(self) -> dict[str, Any]:
         schema = self.response_format and self.response_format.schema_to_hold("response_format")

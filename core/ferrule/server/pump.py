@@ -5,10 +5,15 @@ from __future__ import annotations
 import asyncio
 import logging
 import threading
+import time
 
 from ferrule.engine.loop import Engine
 from ferrule.engine.request import Request
 from ferrule.engine.results import Piece
+
+_GATHER_SECONDS = 0.025
+"""Waking the event loop and a client takes a core from the model, so a fast one's tokens go out
+together. A stream's first and last are not held back."""
 
 _log = logging.getLogger("ferrule.server")
 
@@ -60,7 +65,7 @@ class Pump:
         self._thread.join()
 
     def _run(self) -> None:
-        engine = self._engine
+        engine, known, due = self._engine, set[Request](), 0.0
         while not self._stopping:
             self._work.clear()
             requests = self._news.copy()
@@ -72,8 +77,11 @@ class Pump:
                 for request in runnable:
                     request.error = error
             # One that arrived meanwhile may have been in the step too.
-            if told := [news for request, news in self._news.copy().items() if request.ready]:
-                self._loop.call_soon_threadsafe(_tell, told)
+            ready = {request: news for request, news in self._news.copy().items() if request.ready}
+            urgent = not runnable or any(r.over or r.paused or r not in known for r in ready)
+            if ready and (urgent or time.monotonic() >= due):
+                self._loop.call_soon_threadsafe(_tell, [*ready.values()])
+                known, due = {*ready}, time.monotonic() + _GATHER_SECONDS
             if not runnable and not self._stopping:
                 self._work.wait()
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ferrule.engine.results import Piece, Result
-from ferrule.server.answers import Event
+from ferrule.server.events import Event
 from ferrule.server.metrics import timings
 from ferrule.server.responses_body import ResponsesBody
 from ferrule.server.service import Service

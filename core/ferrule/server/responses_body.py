@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Field, Tag
 
-from ferrule.server.bodies import Body, Sampling
+from ferrule.server.bodies import Body, Many, Sampling
 from ferrule.server.openai_chat import ResponseFormat, effort_variables
 from ferrule.server.service import Chat
 
@@ -18,12 +18,12 @@ class Text(Body):
 
 class Message(Body):
     role: Literal["user", "assistant", "system", "developer"]
-    content: str | list[Text]
+    content: str | Many[Text]
 
 
 class Thought(Body):
-    content: list[Text] | None = None
-    summary: list[Text] | None = None
+    content: Many[Text] | None = None
+    summary: Many[Text] | None = None
 
 
 class Call(Body):
@@ -34,7 +34,11 @@ class Call(Body):
 
 class CallOutput(Body):
     call_id: str
-    output: str | list[Text]
+    output: str | Many[Text]
+
+
+def item_type(item: object) -> str:
+    return str(item.get("type", "message")) if isinstance(item, dict) else ""
 
 
 Item = Annotated[
@@ -42,7 +46,7 @@ Item = Annotated[
     | Annotated[Thought, Tag("reasoning")]
     | Annotated[Call, Tag("function_call")]
     | Annotated[CallOutput, Tag("function_call_output")],
-    Discriminator(lambda item: str(item.get("type", "message")) if isinstance(item, dict) else ""),
+    Discriminator(item_type),
 ]
 
 
@@ -60,9 +64,9 @@ class NamedChoice(Body):
 
 
 class ResponsesBody(Sampling):
-    input: str | Annotated[list[Item], Field(min_length=1)]
+    input: str | Annotated[Many[Item], Field(min_length=1)]
     instructions: str | None = None
-    tools: list[dict[str, Any]] | None = None
+    tools: Many[dict[str, Any]] | None = None
     tool_choice: str | NamedChoice | None = None
     parallel_tool_calls: bool | None = None
     text: TextConfig | None = None
@@ -81,8 +85,7 @@ class ResponsesBody(Sampling):
         first = [Message(role="system", content=self.instructions)] if self.instructions else []
         turns: list[list[Item]] = []
         for item in [*first, *items]:
-            # Many templates take only one system message, and a reply is one message to all.
-            if turns and _role(item) == _role(turns[-1][0]) in ("system", "assistant"):
+            if turns and _role(item) == _role(turns[-1][0]) == "assistant":  # One reply's parts.
                 turns[-1].append(item)
             else:
                 turns.append([item])
@@ -111,7 +114,7 @@ class ResponsesBody(Sampling):
 
 def _role(item: Item) -> str:
     if isinstance(item, Message):
-        return "system" if item.role == "developer" else item.role
+        return item.role
     return "tool" if isinstance(item, CallOutput) else "assistant"
 
 

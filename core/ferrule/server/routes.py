@@ -15,11 +15,12 @@ from starlette.concurrency import run_in_threadpool
 from starlette.responses import JSONResponse
 
 from ferrule.engine.intake import Prompt
+from ferrule.errors import InputError
 from ferrule.server.answers import Answer
 from ferrule.server.anthropic_answer import MessagesDialect
 from ferrule.server.anthropic_body import MessagesBody
 from ferrule.server.attended import Attended
-from ferrule.server.bodies import Body, read
+from ferrule.server.bodies import Body, Many, read
 from ferrule.server.completions import NativeBody, NativeDialect, TextBody, TextDialect
 from ferrule.server.gate import HEALTH
 from ferrule.server.openai_chat import ChatBody, ChatDialect
@@ -42,12 +43,12 @@ class Tokenize(Body):
 
 
 class Detokenize(Body):
-    tokens: list[int]
+    tokens: Many[int]
 
 
 class Embed(Body):
     input: (
-        str | list[int] | Annotated[list[str] | list[list[int]], Field(max_length=MAX_EMBEDDINGS)]
+        str | Many[int] | Annotated[Many[str] | Many[Many[int]], Field(max_length=MAX_EMBEDDINGS)]
     )
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: None = None
@@ -127,12 +128,12 @@ async def slots(request: Request) -> Response:
 
 @router.post("/slots/{id}")
 async def slot_action(request: Request, id: str, action: str = "") -> Response:
-    slots = _service(request).slots
-    slot = slots.named(id)
+    service = _service(request)
+    slots, slot = service.slots, service.slots.named(id)
     if action == "erase":
-        counts = await run_in_threadpool(slots.erase, slot)
+        counts = await service.aside(slots.erase, slot)
     elif act := {"save": slots.save, "restore": slots.restore}.get(action):
-        counts = await run_in_threadpool(act, slot, (await read(request, SlotFile)).filename)
+        counts = await service.aside(act, slot, (await read(request, SlotFile)).filename)
     else:
         raise Refusal(400, "action must be save, restore or erase.", "action")
     return JSONResponse({"id_slot": slot.id} | counts)
@@ -172,14 +173,14 @@ async def messages(request: Request) -> Response:
 @router.post("/v1/messages/count_tokens")
 async def count_tokens(request: Request) -> Response:
     service, body = _service(request), await read(request, MessagesBody)
-    ids = await run_in_threadpool(service.render, body.chat(), body.functions())
+    ids = await run_in_threadpool(service.render, body.chat(), body.functions(), False)
     return JSONResponse({"input_tokens": len(ids)})
 
 
 @router.post("/apply-template")
 async def apply_template(request: Request) -> Response:
     service, body = _service(request), await read(request, ChatBody)
-    ids = await run_in_threadpool(service.render, body.chat(), body.tools)
+    ids = await run_in_threadpool(service.render, body.chat(), body.tools, False)
     return JSONResponse({"prompt": await run_in_threadpool(service.model.detokenize, ids)})
 
 
@@ -208,8 +209,15 @@ async def embeddings(request: Request) -> Response:
     one = isinstance(given, str) or not given or isinstance(given[0], int)
     texts: list[Prompt] = [given] if one else given
 
+    def encoded(index: int, text: Prompt) -> list[int]:
+        check_cancelled()
+        try:
+            return service.intake.encoded(text)
+        except InputError as error:
+            raise Refusal(400, f"input.{index}: {error}", "input", Refusal.of(error).kind) from None
+
     def answer() -> Response:
-        ids = [*map(service.intake.encoded, texts)]
+        ids = [encoded(index, text) for index, text in enumerate(texts)]
         data = [
             {
                 "object": "embedding",
@@ -225,4 +233,4 @@ async def embeddings(request: Request) -> Response:
             {"object": "list", "model": service.settings.alias, "data": data, "usage": usage}
         )
 
-    return Attended.giving(lambda: run_in_threadpool(answer))
+    return Attended.giving(lambda: service.aside(answer))

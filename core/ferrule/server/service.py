@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from ferrule.engine.intake import Messages, Prompt
+import anyio
+
+from ferrule.engine.intake import Prompt
 from ferrule.engine.model import Model
 from ferrule.engine.request import Request
 from ferrule.engine.results import Result
-from ferrule.errors import InputError
+from ferrule.errors import ContextError, InputError
+from ferrule.server import conversations
 from ferrule.server.metrics import Metrics
 from ferrule.server.pump import Pump
 from ferrule.server.slots import Slots
+
+T = TypeVar("T")
 
 _SHAPES = "json_schema", "regex", "grammar"
 
@@ -29,12 +34,13 @@ class Settings:
     reasoning: str
     reasoning_format: str
     chat_template_file: Path | None
+    chat_template_kwargs: Mapping[str, Any] | None
     slot_save_path: Path | None
 
 
 @dataclass(frozen=True)
 class Chat:
-    messages: Messages
+    messages: Sequence[conversations.Message]
     variables: Mapping[str, Any]
 
 
@@ -49,6 +55,7 @@ class Service:
         self.started = int(time.time())
         self.metrics = Metrics(self.engine, lambda: len(self.pump))
         self.slots = Slots(model, settings.slot_save_path)
+        self._aside = anyio.CapacityLimiter(2)
         if file := settings.chat_template_file:
             try:
                 self.intake.use_template(file.read_text("utf-8-sig"))
@@ -68,13 +75,27 @@ class Service:
             del options["grammar"]
         parsed = self.intake.options(defaults | options)
         if isinstance(prompt, Chat):
+            if prompt.messages and prompt.messages[-1].get("role") == "assistant":
+                raise InputError("The last of the messages cannot be the assistant's.")
             return self.intake.request(self.render(prompt, parsed.tools), parsed, chat=True)
         return self.intake.request(prompt, parsed)
 
-    def render(self, chat: Chat, tools: object) -> list[int]:
+    def render(self, chat: Chat, tools: object, capped: bool = True) -> list[int]:
         switch = self.settings.reasoning
-        default = {} if switch == "auto" else {"enable_thinking": switch == "on"}
-        return self.intake.chat_prompt(chat.messages, {**default, **chat.variables}, tools)
+        variables = {} if switch == "auto" else {"enable_thinking": switch == "on"}
+        variables |= {**(self.settings.chat_template_kwargs or {}), **chat.variables}
+        messages = conversations.mended(chat.messages)
+        try:
+            return self.intake.chat_prompt(messages, variables, tools, capped)
+        except InputError as error:
+            if isinstance(error, ContextError) or all(x["role"] != "system" for x in messages[1:]):
+                raise
+        messages = conversations.without_later_systems(messages)
+        return self.intake.chat_prompt(messages, variables, tools, capped)
+
+    async def aside(self, work: Callable[..., T], *arguments: object) -> T:
+        """For work that waits its turn at the engine, and would soon have taken every thread."""
+        return await anyio.to_thread.run_sync(work, *arguments, limiter=self._aside)
 
     def spelling(self, token: int) -> bytes:
         """A marker is spelled out too."""
@@ -87,4 +108,5 @@ class Service:
             return None
         text, last = self.model.detokenize(result.tokens), self.model.detokenize(result.tokens[-1:])
         stops = [stops] if isinstance(stops, str) else stops
-        return next((stop for stop in stops if stop in text[1 - len(stop) - len(last) :]), None)
+        starts = {x: text.find(x, max(len(text) + 1 - len(x) - len(last), 0)) for x in stops}
+        return min((x for x in starts if starts[x] >= 0), key=starts.__getitem__, default=None)

@@ -42,15 +42,16 @@ class Slots:
             for slot in self._slots
         ]
 
-    def named(self, id: object) -> Slot:
-        if found := next((slot for slot in self._slots if str(slot.id) == str(id)), None):
+    def named(self, id: str) -> Slot:
+        if found := next((slot for slot in self._slots if str(slot.id) == id), None):
             return found
         last = len(self._slots) - 1
         raise Refusal(400, f"id_slot must be from 0 to {last}; -np gives more.", "id_slot")
 
     def assign(self, request: Request, id: int | None) -> None:
-        """With no id, to the slot that was used the longest ago."""
-        slot = min(self._slots, key=lambda x: x.used) if id in (None, -1) else self.named(id)
+        """With no id, to the slot that was used the longest ago. Ids wrap, as in llama-server."""
+        slots = self._slots
+        slot = min(slots, key=lambda x: x.used) if id is None or id < 0 else slots[id % len(slots)]
         slot.ids, slot.request, slot.used = request.ids, request, time.monotonic()
 
     def save(self, slot: Slot, name: str) -> dict[str, Any]:

@@ -174,14 +174,17 @@ class Tokenizer:
 
     def _refuse_excess(self, texts: list[str], context: int) -> None:
         """Counts slice by slice. Blind cuts make that count too high, but not twofold."""
-        count = len(texts) - 1
+        count, read = len(texts) - 1, 0
         for text in texts:
             for start in range(0, len(text) or 1, _SLICE):
-                count += len(self._encode_plain(text[start : start + _SLICE], first=False))
+                part = text[start : start + _SLICE]
+                count += len(self._encode_plain(part, first=False))
+                read += len(part)
                 if count > 2 * context:
+                    guess = max(count, count * sum(map(len, texts)) // max(read, 1))
                     raise ContextError(
-                        f"The prompt has well over the {context:,} tokens that the context holds. "
-                        "Shorten it, or load the model with a larger context."
+                        f"The prompt has about {guess:,} tokens, well over the {context:,} that "
+                        "the context holds. Shorten it, or load the model with a larger context."
                     )
 
     def _encode_sliced(self, text: str, first: bool) -> list[int]:

@@ -31,6 +31,7 @@ class World:
         self.pool = Pool(self._launch, most, patience)
         self.most, self.slow_exits = most or math.inf, slow_exits
         self.children, self.launches, self.violations = {}, [], []
+        self._tasks = []  # The loop holds them only weakly.
 
     @contextlib.asynccontextmanager
     async def _launch(self, name):
@@ -64,6 +65,7 @@ class World:
 
         task = asyncio.create_task(run())
         task.served, task.finish = False, asyncio.Event()
+        self._tasks.append(task)
         return task
 
     async def load(self, name, fault=None):

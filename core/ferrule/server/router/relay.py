@@ -8,7 +8,7 @@ import httpx2
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from ferrule.server.answers import encoded
+from ferrule.server.events import encoded
 from ferrule.server.refusals import Refusal
 from ferrule.server.router.child import Child
 
@@ -31,7 +31,10 @@ async def relay(
     http: httpx2.AsyncClient, child: Child, body: bytes, scope: Scope, receive: Receive, send: Send
 ) -> None:
     target = scope["raw_path"] + b"?" + scope["query_string"]
-    url = httpx2.URL(child.url).copy_with(raw_path=target)
+    try:
+        url = httpx2.URL(child.url).copy_with(raw_path=target)
+    except httpx2.InvalidURL as error:
+        raise Refusal(400, f"The URL cannot be passed on: {error!s:.200}") from None
     try:
         async with http.stream(scope["method"], url, content=body, headers=child.headers) as answer:
             headers = {key: answer.headers[key] for key in _PASSED_BACK if key in answer.headers}

@@ -14,6 +14,8 @@ from ferrule.server.tools.config import Launch
 
 GRACE_SECONDS = 1.0
 
+_KEYS = "FERRULE_API_KEY", "LLAMA_API_KEY"
+
 # Nothing is ever written to its input, so `read` returns only when this process has died.
 _WATCHDOG = 'read _; kill -s KILL -- "-$0"'
 
@@ -22,7 +24,7 @@ class Child:
     """Its three pipes never block."""
 
     def __init__(self, launch: Launch) -> None:
-        inherited = {name: text for name, text in os.environ.items() if name != "FERRULE_API_KEY"}
+        inherited = {name: text for name, text in os.environ.items() if name not in _KEYS}
         with contextlib.ExitStack() as held:
             self._process = process = subprocess.Popen(
                 [launch.command, *launch.args],

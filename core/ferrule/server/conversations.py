@@ -1,0 +1,57 @@
+"""Mends the conversations that agents send, where a chat template would refuse them."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from ferrule.text.messages import plain_messages
+
+Message = dict[str, Any]
+
+_STAMP = re.compile(r"\Ax-anthropic-billing-header:(?: [\w-]+=[^;\s]*;)*\s*")
+"""Claude Code opens its system prompt with it. It differs each time, so no prefix would match."""
+
+
+def mended(messages: Sequence[Message]) -> list[Message]:
+    """With at most one system message at the start."""
+    plain = plain_messages([*map(_with_whole_calls, messages)])
+    plain = [x | {"role": "system"} if x["role"] == "developer" else x for x in plain]
+    leading = [*itertools.takewhile(lambda message: message["role"] == "system", plain)]
+    if not leading:
+        return plain
+    text = _STAMP.sub("", "\n\n".join(message["content"] for message in leading))
+    return [leading[0] | {"content": text}, *plain[len(leading) :]]
+
+
+def without_later_systems(messages: list[Message]) -> list[Message]:
+    """They become the user's words, within the user's turn where there is one next to them."""
+    turns, joins = [[messages[0]]], False
+    for message in messages[1:]:
+        system = message["role"] == "system"
+        message = message | {"role": "user"} if system else message
+        if (system or joins) and message["role"] == turns[-1][0]["role"] == "user":
+            turns[-1].append(message)
+        else:
+            turns.append([message])
+        joins = system
+    return [turn[0] | {"content": "\n\n".join(x["content"] for x in turn)} for turn in turns]
+
+
+def _with_whole_calls(message: Message) -> Message:
+    calls = message.get("tool_calls")
+    return message | {"tool_calls": [*map(_whole, calls)]} if isinstance(calls, list) else message
+
+
+def _whole(call: Any) -> Any:
+    """A call that `max_tokens` cut short comes back with every later turn."""
+    with contextlib.suppress(TypeError, KeyError, RecursionError):  # These are refused by name.
+        try:
+            json.loads(call["function"]["arguments"])
+        except ValueError:
+            return call | {"function": call["function"] | {"arguments": {}}}
+    return call
