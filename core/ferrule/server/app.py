@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import signal
 import socket
 import threading
@@ -30,6 +31,7 @@ def serve(
     server = _server(parts, access, DRAIN_SECONDS)
     # For one that comes before uvicorn's own handler, or that it sends again once it has drained.
     signal.signal(signal.SIGTERM, lambda number, frame: setattr(server, "should_exit", True))
+    gc.freeze()  # Or each full collection stalls every route, to go through all that is imported.
     announce()
     server.run([listener])
 
