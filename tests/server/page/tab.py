@@ -23,7 +23,13 @@ class Tab:
     def idle(self):
         self.page.wait_for_function("() => document.querySelector('#send:enabled:not([hidden])')")
 
+    def saved(self):
+        """The page objects to being closed for as long as it has something to write."""
+        closing = "() => dispatchEvent(new Event('beforeunload', { cancelable: true }))"
+        self.page.wait_for_function(closing)
+
     def reload(self):
+        self.saved()
         self.page.reload()
         self.idle()
 

@@ -14,6 +14,17 @@ SEED = """(conversations, messages, count) => {
     messages.put({ ...place, role, content: "*a*", reasoning: "", calls: [], finish: "stop" });
   }
 }"""
+SHRINK_THEN_GROW = """(node) => new Promise((resolve) => {
+  const observer = new ResizeObserver(() => {
+    observer.disconnect();
+    node.style.paddingTop = "900px";  // After this frame's layout, before its scroll event.
+    resolve();
+  });
+  requestAnimationFrame(() => {
+    node.style.paddingTop = "0";
+    observer.observe(node.parentNode);
+  });
+})"""
 
 
 def test_an_answer_streams_with_its_reasoning_folded(tab, context):
@@ -57,6 +68,51 @@ def test_stopping_hangs_up_and_keeps_what_came(tab):
     assert tab.send("Two").turns == [("user", "One"), ("assistant", "Half"), ("user", "Two")]
     tab.prompt.press("Escape")
     expect(tab.last).to_contain_text("Stopped.")
+
+
+def test_a_double_click_does_not_undo_itself(tab, front):
+    tab.prompt.fill("One")
+    tab.button("Send").dblclick()
+    tab.finish(front.asked(), "A")
+    tab.send("Two")
+    tab.prompt.fill("Draft")
+    tab.button("Stop").dblclick()
+    expect(tab.last).to_contain_text("Stopped.")
+    expect(tab.prompt).to_have_value("Draft")
+
+
+def test_an_input_method_keeps_its_keys(tab):
+    def compose(field):
+        field.fill("にほ")
+        for key in ("Enter", "Escape"):
+            field.dispatch_event("keydown", {"key": key, "isComposing": True})
+            field.dispatch_event("keydown", {"key": key, "keyCode": 229})
+        expect(field).to_have_value("にほ")
+
+    compose(tab.prompt)
+    asked = tab.send("One")
+    compose(tab.prompt)
+    tab.finish(asked, "A")
+    tab.button("Edit").click()
+    compose(tab.field("Edited message"))
+    tab.field("Edited message").press("Escape")
+    expect(tab.questions).to_be_visible()
+
+
+def test_enter_adds_a_line_on_a_touch_screen(tab, context, front):
+    context.new_cdp_session(tab.page).send("Emulation.setTouchEmulationEnabled", {"enabled": True})
+    tab.prompt.press_sequentially("a\nb")
+    tab.button("Send").dispatch_event("click")
+    assert front.asked().turns == [("user", "a\nb")]
+
+
+def test_the_end_stays_in_view_when_text_shrinks_and_grows(tab):
+    tab.send("One").end("Line\n\n" * 30 + "End")
+    tab.idle()
+    tab.last.evaluate("(node) => void (node.style.paddingTop = '300px')")
+    expect(tab.last.get_by_text("End")).to_be_in_viewport()
+    tab.last.evaluate(SHRINK_THEN_GROW)
+    expect(tab.last.get_by_text("End")).to_be_in_viewport()
 
 
 def test_edits_and_second_answers_are_branches(tab, front):
@@ -116,7 +172,10 @@ def test_a_router_may_be_silent_while_it_loads_but_a_stream_may_not(browser, fro
     models[2]["status"]["value"] = "loaded"
     asked.say("Half")
     expect(tab.answers).to_have_text("Half")
-    tab.page.clock.fast_forward("00:16")
+    tab.page.clock.fast_forward("10:00")  # As when a dialog has held the page still.
+    asked.say(" more")
+    expect(tab.answers).to_have_text("Half more")
+    tab.page.clock.run_for("00:16")
     expect(tab.last).to_contain_text("The server was silent")
     expect(picker.locator("option")).to_have_text(["a (unloaded)", "b (loaded)", "c (loaded)"])
     tab.reload()

@@ -23,6 +23,7 @@ def test_the_page_is_open_but_its_defaults_need_the_key(configured, fetch):
     policy = fetch("/")[1]["content-security-policy"]
     assert {"default-src 'none'", "frame-ancestors 'none'"} <= {*policy.split("; ")}
     assert "unsafe" not in policy
+    assert fetch("/")[1]["x-dns-prefetch-control"] == "off"
 
 
 @pytest.mark.parametrize(
@@ -100,7 +101,7 @@ def test_a_conversation_with_a_real_model(context, configured):
     tab.page.keyboard.press("Escape")
     tab.send("Hi \0")
     expect(tab.last).to_contain_text(re.compile(r"tiny · \d+ tokens · [\d.]+ tokens/s"))
-    tab.idle()
+    tab.saved()
     body = {"messages": [{"role": "user", "content": "Hi \0"}], "temperature": 0, "max_tokens": 12}
     expected = configured.call("/v1/chat/completions", body)[1]["choices"][0]["message"]["content"]
     assert expected

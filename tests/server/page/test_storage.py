@@ -21,6 +21,7 @@ def contents(tab):
 
 def test_two_tabs_lose_nothing_of_each_others(tab, visit):
     tab.exchange("One", "A")
+    tab.saved()
     other = visit(tab.page.url)
     mine = tab.send("Two")
     expect(other.questions).to_have_text(["One", "Two"])
@@ -31,6 +32,7 @@ def test_two_tabs_lose_nothing_of_each_others(tab, visit):
     expect(tab.answers).to_have_text(["A", "B"])
     expect(tab.page.locator(".branches:not(:empty)")).to_have_text("1 / 2")
     expect(tab.field("Thinking")).not_to_be_checked()
+    tab.saved()
     assert contents(other) == ["A", "A2", "B", "One", "Two"]
 
     other.button("Delete One").click()
@@ -38,6 +40,7 @@ def test_two_tabs_lose_nothing_of_each_others(tab, visit):
     assert tab.records() == [[], []]
     tab.exchange("Three", "C")
     expect(other.stored).to_have_text(["One"])
+    tab.saved()
     assert contents(other) == ["A", "A2", "B", "C", "One", "Three", "Two"]
 
 
@@ -46,6 +49,7 @@ def test_a_conversation_deleted_during_its_reply_stays_deleted(tab):
     with tab.page.expect_event("requestfailed"):
         tab.button("Delete One").click()
     tab.exchange("Two", "B")
+    tab.saved()
     assert contents(tab) == ["B", "Two"]
 
 
@@ -77,6 +81,7 @@ def test_damaged_and_newer_records_are_left_as_they_are(tab):
     expect(tab.questions).to_have_text(["Loop"])
     tab.button("Previous branch").click()
     assert tab.exchange("More", "A").turns == [("user", "Orphan\n\nMore")]
+    tab.saved()
     after = tab.records()
     assert (after[0][0], after[0][1]["later"]) == (headers[0], True)
     assert all(message in after[1] for message in messages)

@@ -1,6 +1,7 @@
 import json
 import socket
 import threading
+import time
 
 import pytest
 import uvicorn
@@ -74,9 +75,9 @@ def test_a_tool_runs_only_once_it_is_allowed(front, visit):
 
     asked = front.asked()
     assert front.tool_runs == [{"tool": "weather", "params": {"city": "Rome"}}]
-    denied, sunny, time, unknown = results(asked)
+    denied, sunny, clock, unknown = results(asked)
     assert ("not allow" in denied, sunny, unknown) == (True, "Sunny.", "There is no such tool.")
-    assert json.loads(time)["timezone"] == "Asia/Tokyo"
+    assert json.loads(clock)["timezone"] == "Asia/Tokyo"
     _, answer, *replies = asked.body["messages"]
     assert [call["id"] for call in answer["tool_calls"]] == [x["tool_call_id"] for x in replies]
 
@@ -92,6 +93,21 @@ def test_a_tool_runs_only_once_it_is_allowed(front, visit):
     tab.field("Tools").uncheck()
     asked = tab.send("Go on")
     assert ("stopped" in results(asked)[-1], offered(asked), len(front.tool_runs)) == (True, [], 2)
+
+
+def test_a_call_that_a_reload_left_undecided_never_runs(front, visit):
+    front.answers["/tools"] = [served("weather")]
+    tab = visit()
+    tab.send("Hi").call(("weather", "{}"))
+    deadline = time.monotonic() + PATIENCE
+    while not any(message["calls"] for message in tab.records()[1]):
+        assert time.monotonic() < deadline
+    expect(tab.button("Allow")).to_be_visible()
+    tab.page.reload()
+    tab.idle()
+    expect(tab.last).to_contain_text("Not run")
+    roles = [role for role, _ in tab.send("Go on").turns]
+    assert (roles, front.tool_runs) == (["user", "assistant", "tool", "user"], [])
 
 
 def test_a_default_server_is_contacted_only_while_the_user_has_it_on(front, visit, mcp):
@@ -144,6 +160,7 @@ def test_a_default_server_is_contacted_only_while_the_user_has_it_on(front, visi
 def test_servers_are_checked_and_edited_one_by_one_in_their_order(tab, mcp):
     tab.button("Settings").click()
     first = add_server(tab, "zeta", mcp.url)
+    expect(first.get_by_label("Enabled")).to_be_in_viewport()
     headers, status = first.get_by_label("Headers"), first.get_by_role("status")
     refusals = {
         "no colon": "Name: value",

@@ -29,6 +29,7 @@ _POLICY = (
 _HEADERS = {
     "Content-Security-Policy": "; ".join(_POLICY),
     "X-Content-Type-Options": "nosniff",
+    "X-DNS-Prefetch-Control": "off",  # Looking up a link's host would leak what the model wrote.
     "Referrer-Policy": "same-origin",
     "Cache-Control": "no-cache",
 }

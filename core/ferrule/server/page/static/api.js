@@ -20,10 +20,12 @@ export async function* chat(body, signal) {
   const streamed = { ...body, stream: true, sse_ping_interval: 1 };
   const response = await request("v1/chat/completions", streamed, either);
   // The watch starts with the first byte, since a router says nothing while it loads a model.
+  // It counts ticks, so that time in which the page is frozen, as by `confirm`, is not silence.
   let timer;
   const heard = () => {
-    clearTimeout(timer);
-    timer = setTimeout(() => silence.abort(), 1000 * SILENCE_SECONDS);
+    let seconds = 0;
+    clearInterval(timer);
+    timer = setInterval(() => ++seconds >= SILENCE_SECONDS && silence.abort(), 1000);
   };
   let chunk;
   try {
@@ -37,7 +39,7 @@ export async function* chat(body, signal) {
     if (silence.signal.aborted) throw new Error(`The server was silent for ${SILENCE_SECONDS} s.`);
     if (error instanceof SyntaxError) throw new Error("The server sent an event that is not JSON.");
   } finally {
-    clearTimeout(timer);
+    clearInterval(timer);
   }
   throw new Error(reason(chunk) ?? "The connection broke before the answer was finished.");
 }

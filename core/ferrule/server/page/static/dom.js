@@ -44,14 +44,21 @@ export function iconButton(name, label, onclick) {
   return Object.assign(button(icon(name), onclick, "icon"), { title: label, ariaLabel: label });
 }
 
+const isTouched = () => matchMedia("(pointer: coarse)").matches;
+
 /** Not on a touch screen, where its keyboard would cover the answer. */
 export function focusPrompt() {
-  if (!matchMedia("(pointer: coarse)").matches) byId("prompt").focus();
+  if (!isTouched()) byId("prompt").focus();
 }
 
-/** Enter submits the field's form, unless Shift is held or it ends an input method's word. */
-export function submitOnEnter(event) {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  event.preventDefault();
-  event.target.form.requestSubmit();
+/** Enter submits the field's form, but on a touch screen, whose keyboard has no Shift+Enter. */
+export function bindKeys(field, onEscape) {
+  field.onkeydown = (event) => {
+    // The key is an input method's. Safari ends the composition first, and tells only by the code.
+    if (event.isComposing || event.keyCode === 229) return;
+    if (event.key === "Escape") return onEscape();
+    if (event.key !== "Enter" || event.shiftKey || isTouched()) return;
+    event.preventDefault();
+    field.form.requestSubmit();
+  };
 }

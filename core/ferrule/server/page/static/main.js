@@ -2,7 +2,7 @@
 
 import * as api from "./api.js";
 import { Conversation } from "./conversation.js";
-import { byId, element, focusPrompt, icon, submitOnEnter } from "./dom.js";
+import { bindKeys, byId, element, focusPrompt, icon } from "./dom.js";
 import { setUpMcpForm } from "./mcp-form.js";
 import { chosenModel, listModels } from "./models.js";
 import { dismiss, notify } from "./notices.js";
@@ -116,15 +116,16 @@ for (const control of document.querySelectorAll("[data-icon]")) {
 }
 setUpSettings();
 setUpMcpForm();
-prompt.onkeydown = (event) =>
-  event.key === "Escape" ? conversation.turn?.stop() : submitOnEnter(event);
+bindKeys(prompt, () => conversation.turn?.stop());
 byId("composer").onsubmit = (event) => {
   event.preventDefault();
   if (byId("send").disabled || conversation.turn || !prompt.value.trim()) return;
   ask(conversation.path().at(-1), prompt.value);
   prompt.value = "";
 };
-byId("stop").onclick = () => conversation.turn?.stop();
+// Send and Stop take each other's place, so the second half of a double click is for neither.
+byId("send").onclick = ({ detail }) => detail < 2;
+byId("stop").onclick = ({ detail }) => detail < 2 && conversation.turn?.stop();
 byId("thinking").onchange = ({ target }) => change({ thinking: target.checked });
 byId("tools").onchange = ({ target }) => change({ tools: target.checked });
 byId("conversations").onclick = ({ target }) => target.href && byId("sidebar").hidePopover();

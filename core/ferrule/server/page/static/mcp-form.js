@@ -12,6 +12,7 @@ export function setUpMcpForm() {
     const node = card({ id: newId(), name: "", url: "", headers: {} });
     byId("servers").append(node);
     node.querySelector("input").focus();
+    node.scrollIntoView({ block: "nearest" });
   };
 }
 

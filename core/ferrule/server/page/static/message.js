@@ -2,7 +2,7 @@
 
 import { CallView } from "./call.js";
 import { copyButton } from "./copy.js";
-import { button, element, iconButton, submitOnEnter } from "./dom.js";
+import { bindKeys, button, element, iconButton } from "./dom.js";
 import { Markdown } from "./markdown.js";
 import * as settings from "./settings.js";
 
@@ -106,7 +106,7 @@ export class MessageView {
     const send = element("button", { className: "primary branching" }, "Save and send");
     const choices = element("div", { className: "row" }, button("Cancel", close), send);
     const form = element("form", {}, field, choices);
-    field.onkeydown = (event) => (event.key === "Escape" ? close() : submitOnEnter(event));
+    bindKeys(field, close);
     form.onsubmit = (event) => {
       event.preventDefault();
       if (field.value.trim()) this.#actions.edit(this.#message, field.value);

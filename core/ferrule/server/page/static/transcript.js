@@ -11,15 +11,15 @@ export class Transcript {
   #due = null;
   #pause = FRAME_MS;
   #follows = true;
+  #top = 0;
 
   constructor(actions) {
     this.#actions = actions;
     const scroller = byId("scroller");
-    let top = 0;
     scroller.onscroll = () => {
       const atEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 8;
-      if (atEnd || scroller.scrollTop < top) this.#follows = atEnd;
-      top = scroller.scrollTop;
+      if (atEnd || scroller.scrollTop < this.#top) this.#follows = atEnd;
+      this.#top = scroller.scrollTop;
     };
     // Unfolding something is a wish to read it, not to be taken to the end.
     scroller.onclick = ({ target }) => {
@@ -34,6 +34,7 @@ export class Transcript {
   follow() {
     this.#follows = true;
     byId("scroller").scrollTop = byId("scroller").scrollHeight;
+    this.#top = byId("scroller").scrollTop; // Or text that shrank would pass for a scroll up.
   }
 
   show(conversation) {
