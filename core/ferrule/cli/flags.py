@@ -205,7 +205,7 @@ def _bias(text: str) -> tuple[int, float]:
         raise InputError(f"--logit-bias takes ID=BIAS, such as 504=-2.5, not {text!r}.") from None
 
 
-def _text(value: str) -> str:
+def text_of(value: str) -> str:
     if not value.startswith("@"):
         return value
     try:
@@ -216,7 +216,7 @@ def _text(value: str) -> str:
 
 def from_json(text: str, flag: str) -> Any:
     try:
-        return json.loads(_text(text))
+        return json.loads(text_of(text))
     except InputError:
         raise
     except (ValueError, RecursionError) as error:
@@ -234,8 +234,8 @@ _READERS: dict[str, Callable[[Any], object]] = {
     "unfused": items,
     "tensor_split": _shares,
     "override": _overrides,
-    "json_schema": _text,
-    "grammar": _text,
+    "json_schema": text_of,
+    "grammar": text_of,
     "tools": lambda text: from_json(text, "--tools"),
     "chat_template_kwargs": _variables,
     "logit_bias": lambda texts: dict(map(_bias, texts)),

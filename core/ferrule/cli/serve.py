@@ -61,7 +61,9 @@ def serve(
     from ferrule.server.service import Service, Settings
 
     name = serving.pop("alias") or Path(source or model or "").name.removesuffix(".gguf")
-    settings = Settings(name, generation, **serving)
+    file = serving.pop("chat_template_file")
+    template = flags.text_of(f"@{file}") if file else None
+    settings = Settings(name, generation, chat_template=template, **serving)
     with contextlib.ExitStack() as held:
         # The port comes first, so that one which is taken costs no load.
         listener = held.enter_context(_listener(front["host"], front["port"]))

@@ -15,7 +15,7 @@ from ferrule.engine.request import Request
 from ferrule.engine.results import Piece, Result
 from ferrule.server.attended import Attended
 from ferrule.server.bodies import Sampling
-from ferrule.server.events import Event, encoded
+from ferrule.server.events import Event, encoded, failure
 from ferrule.server.refusals import Refusal
 from ferrule.server.service import Chat, Service
 
@@ -97,4 +97,4 @@ class Answer(Attended):
                 if not (piece and request.cuts):  # All that is there goes in one write.
                     await say(encoded(unsent, path) if piece else ":\n\n")
         except Refusal as refusal:
-            await say(encoded([*unsent, refusal.event(path)], path))
+            await say(encoded(unsent, path) + failure(refusal, path))

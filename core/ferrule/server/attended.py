@@ -9,7 +9,7 @@ import anyio
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ferrule.server.events import encoded
+from ferrule.server.events import failure
 from ferrule.server.refusals import Refusal
 
 
@@ -46,10 +46,10 @@ class Attended(Response):
             with anyio.CancelScope() as attention:
                 await self._job(scope, receive, noting)
         except asyncio.CancelledError:  # By uvicorn, when the time to drain is up.
-            refusal, path = Refusal(503, "The server has stopped."), scope["path"]
+            refusal = Refusal(503, "The server has stopped.")
             if not started:
                 raise refusal from None
-            last = encoded([refusal.event(path)], path).encode()
+            last = failure(refusal, scope["path"]).encode()
             await send({"type": "http.response.body", "body": last})
         finally:
             watcher.cancel()

@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ferrule.server.refusals import is_anthropic
+from ferrule.server.refusals import Refusal, is_anthropic
 
 Event = Mapping[str, Any] | str
 
@@ -19,3 +19,8 @@ def encoded(events: Iterable[Event], path: str) -> str:
             lines.append(f"event: {event['type']}\n")
         lines.append(f"data: {event if isinstance(event, str) else json.dumps(event)}\n\n")
     return "".join(lines)
+
+
+def failure(refusal: Refusal, path: str) -> str:
+    """The event that ends a stream which cannot go on."""
+    return encoded([{"type": "error"} | refusal.body(path)], path)

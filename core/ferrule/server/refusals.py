@@ -57,10 +57,6 @@ class Refusal(Exception):
             }
         }
 
-    def event(self, path: str) -> dict[str, Any]:
-        """As the end of a stream."""
-        return {"type": "error"} | self.body(path)
-
     def response(self, path: str) -> JSONResponse:
         headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
         return JSONResponse(self.body(path), self.status, headers.get(self.status))

@@ -33,7 +33,7 @@ class Settings:
     sse_ping_interval: int
     reasoning: str
     reasoning_format: str
-    chat_template_file: Path | None
+    chat_template: str | None
     chat_template_kwargs: Mapping[str, Any] | None
     slot_save_path: Path | None
 
@@ -56,11 +56,8 @@ class Service:
         self.metrics = Metrics(self.engine, lambda: len(self.pump))
         self.slots = Slots(model, settings.slot_save_path)
         self._aside = anyio.CapacityLimiter(2)
-        if file := settings.chat_template_file:
-            try:
-                self.intake.use_template(file.read_text("utf-8-sig"))
-            except UnicodeDecodeError as error:
-                raise InputError(f"Cannot read {file} as UTF-8 text: {error}.") from None
+        if settings.chat_template is not None:
+            self.intake.use_template(settings.chat_template)
         if self.engine.causal:  # Some defaults can be checked only against the model.
             self.intake.options(settings.defaults)
 

@@ -8,7 +8,7 @@ import httpx2
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from ferrule.server.events import encoded
+from ferrule.server.events import failure
 from ferrule.server.refusals import Refusal
 from ferrule.server.router.child import Child
 
@@ -59,7 +59,7 @@ async def _stream(answer: httpx2.Response, child: Child, path: str, send: Send) 
             events, end, rest = (rest + data).rpartition(b"\n\n")
             await send({"type": "http.response.body", "body": events + end, "more_body": True})
     except httpx2.TransportError:
-        return encoded([Refusal(503, await _loss(child)).event(path)], path).encode()
+        return failure(Refusal(503, await _loss(child)), path).encode()
     return rest
 
 
