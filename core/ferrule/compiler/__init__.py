@@ -1,2 +1,3 @@
 """Passes from a model's graph to programs that devices can run, in the order in which they run:
-`prune_rows`, `fuse`, `place`, `decompose`, `partition`, `plan_memory`."""
+`adapt`, `gradients`, `prune_rows`, `fuse`, `place`, `decompose`, `partition`, `plan_memory`.
+"""

@@ -33,7 +33,7 @@ from ferrule.ir.dtypes import (
 )
 from ferrule.ir.graph import Body, Graph
 from ferrule.ir.interpreter import evaluate
-from ferrule.ir.ops import fused as _fused  # noqa: F401 (importing an op declares it)
+from ferrule.ir.ops import fused, losses, spans  # noqa: F401 (importing an op declares it)
 from ferrule.ir.ops.arithmetic import (
     add,
     cast,
@@ -42,7 +42,6 @@ from ferrule.ir.ops.arithmetic import (
     exp,
     less,
     log,
-    matmul,
     maximum,
     mul,
     reduce_max,
@@ -59,6 +58,7 @@ from ferrule.ir.ops.layers import hadamard, rms_norm, rope
 from ferrule.ir.ops.loops import loop
 from ferrule.ir.ops.movement import concat, gather, narrow, reshape, scatter, transpose
 from ferrule.ir.ops.paged import attention, cache_write, sink_attention
+from ferrule.ir.ops.products import matmul
 from ferrule.ir.ops.recurrent import causal_conv, delta_net
 from ferrule.ir.tensor import Dim, Node, Tensor, TensorType, constant, input, state
 from ferrule.ir.ways import Way

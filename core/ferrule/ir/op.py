@@ -1,5 +1,5 @@
-"""How an op is declared: a shape rule, a NumPy reference, how it is sharded and, for a composite, a
-decomposition."""
+"""How an op is declared: a shape rule, a NumPy reference, its gradient, how it is sharded and, for
+a composite, a decomposition."""
 
 from __future__ import annotations
 
@@ -46,6 +46,8 @@ class Op(Generic[P]):
         """The same result from simpler ops. A primitive has none."""
         self.ways: Callable[..., Iterable[Way]] = lambda *inputs, **attrs: ()
         """How several devices can share its work. With none, each does all of it."""
+        self.backward: Callable[..., Tensor | tuple[Tensor | None, ...] | None] | None = None
+        """See `gradient`. Fusions are made after differentiation, and so have none."""
         OPS[name] = self
 
     def __repr__(self) -> str:
@@ -79,6 +81,13 @@ class Op(Generic[P]):
 
     def decomposition(self, function: F) -> F:
         self.decompose = function
+        return function
+
+    def gradient(self, function: F) -> F:
+        """Declares `function(dy, y, *inputs, **attrs)`, where `y` is the op's result and `dy` is
+        the gradient of its last output. It gives the gradient of each input, which may still be
+        broadcast, or None where there is no formula. Those that nobody needs are never computed."""
+        self.backward = function
         return function
 
     def sharding(self, function: F) -> F:

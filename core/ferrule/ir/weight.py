@@ -54,6 +54,10 @@ class Weight:
         """A slice, in whole blocks, that reads nothing until its `data` is asked for."""
         return _part(self, self.shape, (0,) * len(self.shape), axis, start, stop)
 
+    def within(self) -> tuple[Weight, tuple[int, ...]]:
+        """The weight that it is a part of, or else itself, and the index there of its start."""
+        return self, (0,) * len(self.shape)
+
     def evict(self) -> None:
         """Gives back the file's pages once they are copied elsewhere. They stay readable."""
         self._evict(self.nbytes)
@@ -90,6 +94,9 @@ class _Part(Weight):
 
     def part(self, axis: int, start: int, stop: int) -> Weight:
         return _part(self.whole, self.shape, self.corner, axis, start, stop)
+
+    def within(self) -> tuple[Weight, tuple[int, ...]]:
+        return self.whole, self.corner
 
     def evict(self) -> None:
         *outer, width = self.shape

@@ -1,16 +1,16 @@
-"""The primitives that compute: element-wise ops, reductions and the matrix product."""
+"""The primitives that compute: element-wise ops and reductions."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ferrule.ir.dtypes import F32, I32, Array, DType
 from ferrule.ir.op import Op, computed_type, op, require, require_floats
-from ferrule.ir.tensor import Dim, Shape, Tensor, TensorType
+from ferrule.ir.tensor import Dim, Shape, Tensor, TensorType, constant
 from ferrule.ir.ways import Way, elementwise, other_axes
 
 
@@ -91,6 +91,45 @@ less = _binary("less", np.less, I32)
 reduce_sum = _reduction("reduce_sum", lambda x, axis: x.sum(axis, keepdims=True))
 reduce_max = _reduction("reduce_max", _largest)
 
+exp.gradient(lambda dy, y, x: dy * y)
+log.gradient(lambda dy, y, x: dy / x)
+sqrt.gradient(lambda dy, y, x: dy / y * 0.5)
+sin.gradient(lambda dy, y, x: dy * cos(x))
+cos.gradient(lambda dy, y, x: -dy * sin(x))
+
+add.gradient(lambda dy, y, a, b: (dy, dy))
+sub.gradient(lambda dy, y, a, b: (dy, -dy))
+mul.gradient(lambda dy, y, a, b: (dy * b, dy * a))
+div.gradient(lambda dy, y, a, b: (dy / b, -dy * y / b))
+maximum.gradient(lambda dy, y, a, b: _shared_out(dy, less(b, a)))
+
+reduce_sum.gradient(lambda dy, y, x, *, axis: dy + zeros_like(x))
+
+
+@reduce_max.gradient
+def _(dy: Tensor, y: Tensor, x: Tensor, *, axis: int) -> Tensor:
+    """Equal largest values share it."""
+    largest = cast(1 - less(x, y), dtype=F32)
+    return largest * (dy / reduce_sum(largest, axis=axis))
+
+
+def _shared_out(dy: Tensor, condition: Tensor) -> tuple[Tensor, Tensor]:
+    return where(condition, dy, constant(0.0)), where(condition, constant(0.0), dy)
+
+
+def zeros_like(x: Tensor) -> Tensor:
+    """In f32, for a shape with a run-time length, which no constant can have."""
+    return cast(less(x, x), dtype=F32)
+
+
+def length_of(x: Tensor) -> Tensor:
+    """That of the first axis, for integers with one value in each row."""
+    return reduce_sum(x * 0 + 1, axis=0).reshape()
+
+
+def sigmoid(x: Tensor) -> Tensor:
+    return 1 / (1 + exp(-x))
+
 
 def equal(a: Tensor, b: Tensor) -> Tensor:
     """Of integers. It is no op of its own, so that a backend has one less to write."""
@@ -111,6 +150,7 @@ def where(condition: Tensor, a: Tensor, b: Tensor) -> TensorType:
 
 where.reference(np.where)
 where.sharding(elementwise)
+where.gradient(lambda dy, y, condition, a, b: (None, *_shared_out(dy, condition)))
 
 
 @op(rowwise=slice(1))
@@ -126,34 +166,7 @@ def _(x: Array, *, dtype: DType) -> Array:
 
 
 cast.sharding(elementwise)
-
-
-@op(matrices=slice(1, 2), rowwise=slice(1))
-def matmul(x: Tensor, w: Tensor) -> TensorType:
-    """x[..., m, k] times the transpose of w[n, k], of any weight type, or of w[..., n, k].
-
-    Against a block format, a backend may round each row of `x` to int8 in blocks.
-    """
-    require_floats(x)
-    require(w.dtype is not I32 and len(w.shape) >= 2, "w must be a matrix of weights")
-    require(x.shape and x.shape[-1] == w.shape[-1], "the last axes differ")
-    if len(w.shape) > 2:
-        require(x.shape[:-2] == w.shape[:-2], "the batch axes differ")
-    return TensorType(F32, (*x.shape[:-1], w.shape[-2]))
-
-
-@matmul.reference
-def _(x: Array, w: Array) -> Array:
-    return np.asarray(x.astype(np.float64) @ w.swapaxes(-1, -2))
-
-
-@matmul.sharding
-def _(x: Tensor, w: Tensor) -> Iterator[Way]:
-    last, rows = len(x.shape) - 1, len(w.shape) - 2
-    yield Way((None, rows), last)
-    yield Way((last, rows + 1), None)
-    for axis in range(last):
-        yield Way((axis, axis if axis < rows else None), axis)
+cast.gradient(lambda dy, y, x, *, dtype: dy)
 
 
 @op()

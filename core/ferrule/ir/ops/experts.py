@@ -15,15 +15,17 @@ from ferrule.ir.ops.arithmetic import (
     cast,
     equal,
     exp,
-    matmul,
+    less,
     maximum,
     reduce_max,
     reduce_sum,
+    sigmoid,
     top_k,
     where,
 )
 from ferrule.ir.ops.loops import loop
 from ferrule.ir.ops.movement import gather
+from ferrule.ir.ops.products import flipped, matmul
 from ferrule.ir.tensor import Dim, Tensor, TensorType, constant
 from ferrule.ir.ways import Way
 
@@ -75,19 +77,50 @@ def _(
 def _(
     logits: Tensor, *bias: Tensor, k: int, scoring: str, normalize: bool, scale: float
 ) -> tuple[Tensor, Tensor]:
-    tokens, experts = logits.shape[0], logits.width
-    if scoring == "softmax":
-        scores = exp(logits - reduce_max(logits))
-        scores = scores / reduce_sum(scores)
-    else:
-        scores = 1 / (1 + exp(-logits))
+    scores = _scores(logits, scoring)
     ids = top_k(scores + bias[0] if bias else logits, k=k)
-    chosen = equal(ids.reshape(tokens, k, 1), constant(np.arange(experts)))
-    spread = where(chosen, scores.reshape(tokens, 1, experts), constant(0.0))
-    weights = reduce_sum(spread).reshape(tokens, k)
+    _, weights = _chosen(scores, ids)
     if normalize:
         weights = weights / maximum(reduce_sum(weights), constant(LEAST_TOTAL))
     return ids, weights * scale
+
+
+@route.gradient
+def _(
+    dy: Tensor,
+    y: tuple[Tensor, Tensor],
+    logits: Tensor,
+    *bias: Tensor,
+    k: int,
+    scoring: str,
+    normalize: bool,
+    scale: float,
+) -> tuple[Tensor | None, ...]:
+    """Through the weights. The choice itself has none."""
+    scores, dy = _scores(logits, scoring), dy * scale
+    chosen, weights = _chosen(scores, y[0])
+    if normalize:
+        least, total = constant(LEAST_TOTAL), reduce_sum(weights)
+        shared = where(less(total, least), constant(0.0), reduce_sum(dy * weights) / total)
+        dy = (dy - shared) / maximum(total, least)
+    spread = where(chosen, dy.reshape(*dy.shape, 1), constant(0.0))
+    scaled = reduce_sum(spread, axis=1).reshape(*logits.shape) * scores
+    lost = reduce_sum(scaled) if scoring == "softmax" else scaled
+    return scaled - lost * scores, *[None] * len(bias)
+
+
+def _scores(logits: Tensor, scoring: str) -> Tensor:
+    if scoring == "sigmoid":
+        return sigmoid(logits)
+    scores = exp(logits - reduce_max(logits))
+    return scores / reduce_sum(scores)
+
+
+def _chosen(scores: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
+    """The ids as one-hot rows, and their scores."""
+    chosen = equal(ids.reshape(*ids.shape, 1), constant(np.arange(scores.width)))
+    spread = where(chosen, scores.reshape(scores.shape[0], 1, scores.width), constant(0.0))
+    return chosen, reduce_sum(spread).reshape(*ids.shape)
 
 
 def _require_stack(x: Tensor, ids: Tensor, w: Tensor) -> None:
@@ -100,7 +133,7 @@ def _require_stack(x: Tensor, ids: Tensor, w: Tensor) -> None:
 def _products(x: Tensor, ids: Tensor, w: Tensor) -> Tensor:
     """x[tokens, slots or 1, columns] by each slot's expert. A lone token decodes only its own
     experts. More take every expert in turn, so that memory does not grow with the batch."""
-    (tokens, slots), (experts, rows, _) = ids.shape, w.type.bounds
+    (tokens, slots), rows = ids.shape, w.type.bounds[1]
     if ids.type.bounds[0] == 1:
         own = gather(w, ids)
         if x.shape[1] == 1:
@@ -108,12 +141,18 @@ def _products(x: Tensor, ids: Tensor, w: Tensor) -> Tensor:
         else:
             x = x.reshape(tokens, slots, 1, x.width)
         return matmul(x, own).reshape(tokens, slots, rows)
+    return _in_turn(x, ids, w, transposed=False)
+
+
+def _in_turn(x: Tensor, ids: Tensor, w: Tensor, *, transposed: bool) -> Tensor:
+    experts, rows, columns = w.type.bounds
 
     def step(expert: Tensor, y: Tensor, x: Tensor, ids: Tensor, w: Tensor) -> list[Tensor]:
-        return [where(equal(ids, expert), matmul(x, gather(w, expert)), y)]
+        own = gather(w, expert)
+        return [where(equal(ids, expert), matmul(x, flipped(own) if transposed else own), y)]
 
-    ids = ids.reshape(tokens, slots, 1)
-    zeros = cast(ids * 0, dtype=F32) + constant(np.zeros(rows))
+    ids = ids.reshape(*ids.shape, 1)
+    zeros = cast(ids * 0, dtype=F32) + constant(np.zeros(columns if transposed else rows))
     return loop(step, constant(experts), zeros, x, ids, w, limit=experts)[0]
 
 
@@ -136,6 +175,11 @@ def _(x: Array, ids: Array, w: Array) -> Array:
 @expert_matmul.decomposition
 def _(x: Tensor, ids: Tensor, w: Tensor) -> Tensor:
     return _products(x.reshape(x.shape[0], 1, x.width), ids, w)
+
+
+@expert_matmul.gradient
+def _(dy: Tensor, y: Tensor, x: Tensor, ids: Tensor, w: Tensor) -> tuple[Tensor, None, None]:
+    return reduce_sum(expert_transposed(dy, ids, w), axis=1).reshape(*x.shape), None, None
 
 
 expert_matmul.sharding(lambda *inputs: [Way((None, None, 1), 2)])
@@ -161,7 +205,35 @@ def _(x: Tensor, ids: Tensor, weights: Tensor, w: Tensor) -> Tensor:
     return reduce_sum(weighted, axis=1).reshape(ids.shape[0], w.shape[1])
 
 
+@expert_sum.gradient
+def _(
+    dy: Tensor, y: Tensor, x: Tensor, ids: Tensor, weights: Tensor, w: Tensor
+) -> tuple[Tensor, None, Tensor, None]:
+    each = expert_transposed(dy.reshape(dy.shape[0], 1, dy.width), ids, w)
+    dweights = reduce_sum(each * x).reshape(*ids.shape)
+    return each * weights.reshape(*ids.shape, 1), None, dweights, None
+
+
 expert_sum.sharding(lambda *inputs: [Way((None, None, None, 1), 1), Way((2, None, None, 2), None)])
+
+
+@op(matrices=slice(2, 3), rowwise=slice(2))
+def expert_transposed(x: Tensor, ids: Tensor, w: Tensor) -> TensorType:
+    """y[t, s] is x[t, s] times w[ids[t, s]] itself, as `matmul_transposed` has it. If `x` has one
+    slot, all of a token's slots share it."""
+    _require_stack(x, ids, w)
+    shapes = [(ids.shape[0], slots, w.shape[1]) for slots in (1, ids.width)]
+    require(x.shape in shapes, "x must be [tokens, slots or 1, rows]")
+    return TensorType(F32, (*ids.shape, w.width))
+
+
+@expert_transposed.reference
+def _(x: Array, ids: Array, w: Array) -> Array:
+    return _by_expert(np.broadcast_to(x, (*ids.shape, x.shape[-1])), ids, w.swapaxes(1, 2))
+
+
+expert_transposed.decomposition(lambda *inputs: _in_turn(*inputs, transposed=True))
+expert_transposed.sharding(lambda *inputs: [Way((None, None, 2), 2), Way((2, None, 1), None)])
 
 
 def _by_expert(x: Array, ids: Array, w: Array) -> Array:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from ferrule.ir.op import op, require, require_floats
-from ferrule.ir.ops.arithmetic import matmul
 from ferrule.ir.ops.experts import expert_matmul
 from ferrule.ir.ops.gates import glu
 from ferrule.ir.ops.layers import rms_norm, rope
 from ferrule.ir.ops.paged import cache_write
+from ferrule.ir.ops.products import matmul
 from ferrule.ir.tensor import Tensor, TensorType
 
 

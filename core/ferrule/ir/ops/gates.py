@@ -8,7 +8,7 @@ import numpy as np
 
 from ferrule.ir.dtypes import Array
 from ferrule.ir.op import op, require, require_floats
-from ferrule.ir.ops.arithmetic import exp, less, maximum, where
+from ferrule.ir.ops.arithmetic import exp, less, maximum, sigmoid, where
 from ferrule.ir.tensor import Tensor, TensorType, constant
 from ferrule.ir.ways import elementwise
 
@@ -68,7 +68,35 @@ def _(gate: Tensor, up: Tensor, *, activation: str) -> Tensor:
     return gate / (1 + exp(-gate)) * up
 
 
+@glu.gradient
+def _(dy: Tensor, y: Tensor, gate: Tensor, up: Tensor, *, activation: str) -> tuple[Tensor, Tensor]:
+    if activation != "clamped":
+        value, slope = _with_slope(gate, activation)
+        return dy * up * slope, dy * value
+    limit, zero = constant(_CLAMP), constant(0.0)
+    value, slope = _with_slope(_at_most(gate) * _CLAMPED_SLOPE, "silu")
+    return (
+        where(less(limit, gate), zero, dy * slope * (maximum(_at_most(up), -limit) + 1)),
+        where(less(limit, maximum(up, -up)), zero, dy * value / _CLAMPED_SLOPE),
+    )
+
+
 glu.sharding(elementwise)
+
+
+def _with_slope(g: Tensor, activation: str) -> tuple[Tensor, Tensor]:
+    """f(g), and its derivative."""
+    if activation == "normal":
+        return _normal(g), exp(g * g * -0.5) * (2 * math.pi) ** -0.5
+    if activation == "gelu":
+        cubic = g * g * (_GELU_CUBIC * _GELU_SLOPE)
+        s = sigmoid(g * (cubic + _GELU_SLOPE))
+        return g * s, s + g * s * (1 - s) * (3 * cubic + _GELU_SLOPE)
+    s = sigmoid(g)
+    if activation == "sigmoid":
+        return s, s * (1 - s)
+    value = g * s
+    return value, s + value * (1 - s)
 
 
 def _at_most(x: Tensor) -> Tensor:

@@ -9,8 +9,9 @@ import numpy as np
 
 from ferrule.ir.dtypes import F32, Array
 from ferrule.ir.op import op, require, require_floats
-from ferrule.ir.ops.arithmetic import matmul, reduce_sum, sqrt
+from ferrule.ir.ops.arithmetic import reduce_sum, sqrt
 from ferrule.ir.ops.movement import concat, narrow
+from ferrule.ir.ops.products import matmul
 from ferrule.ir.tensor import Dim, Tensor, TensorType, constant
 from ferrule.ir.ways import Way, other_axes
 from ferrule.ir.weight import Weight
@@ -35,6 +36,13 @@ def _(x: Array, gain: Array, *, eps: float) -> Array:
 @rms_norm.decomposition
 def _(x: Tensor, gain: Tensor, *, eps: float) -> Tensor:
     return x / sqrt(reduce_sum(x * x) / x.width + eps) * gain
+
+
+@rms_norm.gradient
+def _(dy: Tensor, y: Tensor, x: Tensor, gain: Tensor, *, eps: float) -> tuple[Tensor, Tensor]:
+    factor, gained = 1 / sqrt(reduce_sum(x * x) / x.width + eps), dy * gain
+    along = reduce_sum(gained * x) * factor * factor / x.width
+    return (gained - x * along) * factor, dy * (x * factor)
 
 
 @rms_norm.sharding
@@ -81,6 +89,7 @@ def _sylvester_weight(size: int) -> Weight:
     return Weight("hadamard", F32, (size, size), F32.encode(_sylvester(size)))
 
 
+hadamard.gradient(lambda dy, y, x, *, size: hadamard(dy, size=size))
 hadamard.sharding(other_axes)
 
 
@@ -123,6 +132,13 @@ def _(x: Tensor, cos: Tensor, sin: Tensor, *, adjacent: bool, offset: int) -> Te
     before = [narrow(x, start=0, stop=offset)] if offset else []
     after = [narrow(x, start=stop, stop=x.width)] if stop < x.width else []
     return concat(*before, turned.reshape(tokens, heads, 2 * pairs), *after)
+
+
+@rope.gradient
+def _(
+    dy: Tensor, y: Tensor, x: Tensor, cos: Tensor, sin: Tensor, *, adjacent: bool, offset: int
+) -> tuple[Tensor, None, None]:
+    return rope(dy, cos, -sin, adjacent=adjacent, offset=offset), None, None
 
 
 rope.sharding(lambda *inputs, **attrs: [Way((1, None, None), 1)])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -9,8 +10,8 @@ import numpy as np
 
 from ferrule.ir.dtypes import F32, I32, WRITABLE, Array
 from ferrule.ir.op import computed_type, op, require, require_floats
-from ferrule.ir.ops.arithmetic import normal_axis
-from ferrule.ir.tensor import Dim, Shape, Tensor, TensorType
+from ferrule.ir.ops.arithmetic import cast, equal, normal_axis, zeros_like
+from ferrule.ir.tensor import OPS, Dim, Shape, Tensor, TensorType, constant
 from ferrule.ir.ways import Way, other_axes
 
 
@@ -39,6 +40,9 @@ def _(x: Array, *, shape: Shape) -> Array:
     return x.reshape([len(x) if isinstance(size, Dim) else size for size in shape])
 
 
+reshape.gradient(lambda dy, y, x, *, shape: dy.reshape(*x.shape))
+
+
 @reshape.sharding
 def _(x: Tensor, *, shape: Shape) -> Iterator[Way]:
     """Axes that have as many values ahead of them. A part's `shape` is that of its result."""
@@ -64,6 +68,11 @@ def _(x: Array, *, axes: tuple[int, ...]) -> Array:
     return x.transpose(axes)
 
 
+@transpose.gradient
+def _(dy: Tensor, y: Tensor, x: Tensor, *, axes: tuple[int, ...]) -> Tensor:
+    return transpose(dy, axes=tuple(map(axes.index, range(len(axes)))))
+
+
 @transpose.sharding
 def _(x: Tensor, *, axes: tuple[int, ...]) -> list[Way]:
     return [Way((axis,), at) for at, axis in enumerate(axes)]
@@ -80,6 +89,17 @@ def narrow(x: Tensor, *, start: int, stop: int, axis: int = -1) -> TensorType:
 @narrow.reference
 def _(x: Array, *, start: int, stop: int, axis: int) -> Array:
     return x.take(range(start, stop), axis)
+
+
+@narrow.gradient
+def _(dy: Tensor, y: Tensor, x: Tensor, *, start: int, stop: int, axis: int) -> Tensor:
+    axis = normal_axis(x, axis)
+    zero, ones = zeros_like(narrow(dy, start=0, stop=1, axis=axis)), [1] * len(x.shape[axis + 1 :])
+    before, after = (
+        [zero + constant(np.zeros((length, *ones)))] if length else []
+        for length in (start, x.type.bounds[axis] - stop)
+    )
+    return concat(*before, dy, *after, axis=axis)
 
 
 narrow.sharding(other_axes)
@@ -103,6 +123,12 @@ def _(*parts: Array, axis: int) -> Array:
     return np.concatenate(parts, axis)
 
 
+@concat.gradient
+def _(dy: Tensor, y: Tensor, *parts: Tensor, axis: int) -> tuple[Tensor, ...]:
+    spans = itertools.pairwise(itertools.accumulate([0, *(x.type.bounds[axis] for x in parts)]))
+    return tuple(narrow(dy, start=start, stop=stop, axis=axis) for start, stop in spans)
+
+
 concat.sharding(other_axes)
 
 
@@ -122,6 +148,26 @@ def gather(table: Tensor, indices: Tensor, *, axis: int = 0) -> TensorType:
 @gather.reference
 def _(table: Array, indices: Array, *, axis: int) -> Array:
     return np.asarray(table.take(indices, axis))
+
+
+@gather.gradient
+def _(
+    dy: Tensor, y: Tensor, table: Tensor, indices: Tensor, *, axis: int
+) -> tuple[Tensor | None, None]:
+    """A product with the indices as one-hot rows, so the axis needs a fixed length."""
+    axis, bounds = normal_axis(table, axis), table.type.bounds
+    if isinstance(table.shape[axis], Dim):
+        return None, None
+    inner, every = math.prod(bounds[axis + 1 :]), constant(np.arange(bounds[axis]))
+    chosen = cast(equal(indices.reshape(*indices.shape, 1), every), dtype=F32)
+    if not axis:
+        sums = OPS["outer_sum"](chosen, dy.reshape(*indices.shape, inner))
+    else:
+        picks = math.prod(indices.type.bounds)
+        rows = dy.reshape(table.shape[0], math.prod(bounds[1:axis]), picks, inner)
+        rows, chosen = transpose(rows, axes=(0, 1, 3, 2)), chosen.reshape(picks, every.width)
+        sums = transpose(OPS["matmul_transposed"](rows, chosen), axes=(0, 1, 3, 2))
+    return sums.reshape(*table.shape), None
 
 
 @gather.sharding

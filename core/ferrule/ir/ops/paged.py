@@ -16,7 +16,6 @@ from ferrule.ir.ops.arithmetic import (
     cast,
     exp,
     less,
-    matmul,
     maximum,
     reduce_max,
     reduce_sum,
@@ -24,6 +23,7 @@ from ferrule.ir.ops.arithmetic import (
 )
 from ferrule.ir.ops.loops import loop
 from ferrule.ir.ops.movement import gather, scatter, transpose
+from ferrule.ir.ops.products import matmul
 from ferrule.ir.tensor import Tensor, TensorType, constant
 from ferrule.ir.ways import Way
 

@@ -6,6 +6,8 @@ sequence, and `runs` gives each token's: 0, 0, 1, 2, 2. Run r starts from the st
 
 Targets do not repeat, and no run's source is another's target, with one exception: a run may go
 on from the target of the run just before it. A run for each token so leaves a snapshot after each.
+
+The gradients are for training, where each run is a whole sequence and starts at position 0.
 """
 
 from __future__ import annotations
@@ -26,9 +28,11 @@ from ferrule.ir.ops.arithmetic import (
     maximum,
     reduce_max,
     reduce_sum,
+    sigmoid,
     sqrt,
     where,
 )
+from ferrule.ir.ops.delta_gradient import delta_rule_gradient
 from ferrule.ir.ops.loops import loop
 from ferrule.ir.ops.movement import concat, gather, narrow, scatter, transpose
 from ferrule.ir.tensor import Tensor, TensorType, constant
@@ -164,6 +168,35 @@ def _(pool: Tensor, *rest: Tensor) -> tuple[Tensor, Tensor]:
     return _unrolled(advance, pool, x, batch, [x], [transpose(w, axes=(1, 0))])
 
 
+@causal_conv.gradient
+def _(dy: Tensor, y: object, pool: Tensor, *rest: Tensor) -> tuple[Tensor | None, ...]:
+    runs, positions, sources, _, x, w = rest
+    rows, zero = _rows(runs, positions, sources), constant(0.0)
+    taps = [narrow(w, start=at, stop=at + 1).reshape(x.width) for at in reversed(range(w.width))]
+
+    def shifted(values: Tensor, by: int, present: Tensor) -> Tensor:
+        return where(present.reshape(x.shape[0], 1), gather(values, rows + present * by), zero)
+
+    mixed = x * taps[0]
+    for age in range(1, w.width):
+        mixed += shifted(x, -age, less(constant(age - 1), positions)) * taps[age]
+    s = sigmoid(mixed)
+    dmixed = dy * s * (1 + mixed * (1 - s))
+    dx = dmixed * taps[0]
+    for age in range(1, w.width):
+        inside = less(rows + (age - 1), reduce_max(rows))
+        later = inside * less(constant(age - 1), gather(positions, rows + inside * age))
+        dx += shifted(dmixed, age, later) * taps[age]
+    return None, *_RUNS_WHOLE, dx, None
+
+
+def _rows(runs: Tensor, positions: Tensor, sources: Tensor) -> Tensor:
+    """0, 1, 2 and so on."""
+    every = constant(np.arange(sources.type.bounds[0]))
+    starts = reduce_sum(less(runs.reshape(runs.shape[0], 1), every), axis=0).reshape(every.width)
+    return gather(starts, runs) + positions
+
+
 causal_conv.sharding(lambda *inputs: [Way((2, *_RUNS_WHOLE, 1, 0), 1)])
 
 
@@ -235,14 +268,38 @@ def _(pool: Tensor, *rest: Tensor, eps: float) -> tuple[Tensor, Tensor]:
         state = state + k * (strength * (v - reduce_sum(k * state, axis=1)))
         return state, reduce_sum(q * state, axis=1).reshape(heads, v.width)
 
-    def unit(x: Tensor) -> Tensor:
-        return (x / sqrt(reduce_sum(x * x) + eps)).reshape(*x.shape, 1)
-
-    step = alpha + bias
-    softplus = maximum(step, constant(0.0)) + log(1 + exp(-maximum(step, -step)))
-    gates = (x.reshape(tokens, heads, 1, 1) for x in (exp(rate * softplus), 1 / (1 + exp(-beta))))
-    each = unit(q) * q.width**-0.5, unit(k), v.reshape(tokens, heads, 1, v.width), *gates
+    q, k = ((x / _length(x, eps)).reshape(*x.shape, 1) for x in (q, k))
+    gates = (x.reshape(tokens, heads, 1, 1) for x in (_decay(alpha + bias, rate), sigmoid(beta)))
+    each = q * q.type.bounds[2] ** -0.5, k, v.reshape(tokens, heads, 1, v.width), *gates
     return _unrolled(advance, pool, v, batch, each)
+
+
+@delta_net.gradient
+def _(dy: Tensor, y: object, pool: Tensor, *rest: Tensor, eps: float) -> tuple[Tensor | None, ...]:
+    runs, positions, sources, _, q, k, v, alpha, beta, rate, bias = rest
+    lengths, strength, step = (_length(q, eps), _length(k, eps)), sigmoid(beta), alpha + bias
+    units = q / lengths[0], k / lengths[1]
+    batch = dy * q.width**-0.5, _rows(runs, positions, sources), positions
+    inputs = *batch, *units, v, _decay(step, rate), strength
+    *dunits, dv, dlog, dstrength = delta_rule_gradient.apply(inputs, {})
+    dq, dk = (
+        (d - unit * reduce_sum(d * unit)) / length
+        for d, unit, length in zip(dunits, units, lengths, strict=True)
+    )
+    dstep, dbeta = dlog * rate * sigmoid(step), dstrength * strength * (1 - strength)
+    return None, *_RUNS_WHOLE, dq, dk, dv, dstep, dbeta, dlog * _softplus(step), dstep
+
+
+def _length(x: Tensor, eps: float) -> Tensor:
+    return sqrt(reduce_sum(x * x) + eps)
+
+
+def _softplus(x: Tensor) -> Tensor:
+    return maximum(x, constant(0.0)) + log(1 + exp(-maximum(x, -x)))
+
+
+def _decay(step: Tensor, rate: Tensor) -> Tensor:
+    return exp(rate * _softplus(step))
 
 
 delta_net.sharding(lambda *inputs, **attrs: [Way((1, *_RUNS_WHOLE, 1, 1, 1, 1, 1, 0, 0), 1)])

@@ -1,0 +1,1 @@
+"""Fine-tuning: LoRA adapters on a model as it is stored."""
