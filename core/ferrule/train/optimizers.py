@@ -1,0 +1,112 @@
+"""An optimizer's step for one layer, as a graph, so that it runs wherever the layer's pools are.
+
+AdamW's moments are kept with their bias corrected. Below F32 they are also kept in forms that
+rounding cannot ruin, since gradients of 1e-8 and of 1 may share a block:
+
+- The second, as the logarithm of its root, less the mean of its row. It cannot reach zero, and its
+  error is relative. A step changes it by less than a code, so it is rounded at random.
+- The first, as the step that it gave: divided by that root. All such values are near 1.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ferrule import ir
+from ferrule.ir import F16, F32, Q8_0, Array, DType, Graph, Tensor
+from ferrule.ir.dtypes import BY_NAME, WRITABLE
+from ferrule.train.parameters import ROW, Layer
+from ferrule.train.recipe import Recipe
+
+_LEAST_ROOT = 1e-18
+"""Its square is a normal float32."""
+
+
+def first_type(recipe: Recipe) -> DType:
+    """That of the first moment. If it is not `WRITABLE`, the caller holds that moment between
+    steps, and the graph has it as the input and the output "first"."""
+    return BY_NAME[recipe.optimizer.partition("_")[2] or "f32"]
+
+
+def update_graph(layer: Layer, recipe: Recipe) -> Graph:
+    gradient = layer.pool("gradients") * ir.input("factor", ())
+    outputs: dict[str, Tensor] = {}
+    updates: list[Tensor] = []
+
+    def moment(role: str, dtype: DType, width: int = ROW) -> _Moment:
+        if dtype not in WRITABLE:
+            return ir.input(role, layer.shape), lambda values: outputs.update({role: values})
+        pool = layer.pool(role, dtype, width)
+        return ir.cast(pool, dtype=F32), lambda values: updates.append(layer.stored(pool, values))
+
+    if recipe.optimizer == "sgd":
+        direction = gradient
+    else:
+        adam = _exact if first_type(recipe) is F32 else _rounded
+        direction = adam(gradient, moment, recipe)
+    change, pool = direction * ir.input("lr", ()), layer.pool("parameters")
+    return Graph(outputs, [*updates, layer.stored(pool, pool * ir.input("decay", ()) - change)])
+
+
+def update_inputs(
+    layer: Layer, recipe: Recipe, step: int, lr: float, factor: float
+) -> dict[str, Array]:
+    """For step 1, 2 and so on. The gradients are multiplied by `factor`."""
+    numbers = {"lr": lr, "decay": 1 - lr * recipe.weight_decay, "factor": factor}
+    for role, beta in zip(("first", "second"), recipe.betas, strict=True):
+        numbers[f"{role}_share"] = (1 - beta) / (1 - beta**step)
+    random = np.random.default_rng([recipe.seed, step, layer.number])
+    return {name: np.array(number, np.float32) for name, number in numbers.items()} | {
+        "row_noise": random.random((layer.shape[0], 1), np.float32),
+        "column_noise": random.random(ROW, np.float32),
+    }
+
+
+_Moment = tuple[Tensor, Callable[[Tensor], None]]
+"""Its values, and what stores the next."""
+
+
+def _mean(old: Tensor, new: Tensor, role: str) -> Tensor:
+    share = ir.input(f"{role}_share", ())
+    return old * (1 - share) + new * share
+
+
+def _exact(gradient: Tensor, moment: Callable[..., _Moment], recipe: Recipe) -> Tensor:
+    (first, store_first), (second, store_second) = moment("first", F32), moment("second", F32)
+    store_first(first := _mean(first, gradient, "first"))
+    store_second(second := _mean(second, gradient * gradient, "second"))
+    return first / (ir.sqrt(second) + recipe.eps)
+
+
+def _rounded(gradient: Tensor, moment: Callable[..., _Moment], recipe: Recipe) -> Tensor:
+    second_type = F16 if first_type(recipe) is F16 else Q8_0
+    direction, store_direction = moment("first", first_type(recipe))
+    logs, store_logs = moment("second", second_type)
+    centres, store_centres = moment("centres", F32, 1)
+    root = ir.exp(logs + centres)
+    first = _mean(direction * (root + recipe.eps), gradient, "first")
+    # Far below eps a root has no effect, and would only stretch its block's range.
+    least = ir.constant(max(recipe.eps / 128, _LEAST_ROOT))
+    root = ir.maximum(ir.sqrt(_mean(root * root, gradient * gradient, "second")), least)
+    store_direction(direction := first / (root + recipe.eps))
+    logs = ir.log(root)
+    store_centres(centres := ir.reduce_sum(logs) / ROW)
+    store_logs(_dithered(logs - centres, second_type))
+    return direction
+
+
+def _dithered(x: Tensor, dtype: DType) -> Tensor:
+    """Adds up to half a code either way, so that the nearest code is right on average."""
+    noise = ir.input("row_noise", (x.shape[0], 1)) + ir.input("column_noise", (ROW,))
+    noise = noise - ir.where(ir.less(noise, ir.constant(1.0)), ir.constant(0.5), ir.constant(1.5))
+    if dtype is F16:
+        return x + x * noise * 2.0**-10
+    blocks, noise = (
+        each.reshape(x.shape[0], ROW // dtype.block, dtype.block) for each in (x, noise)
+    )
+    sizes = ir.maximum(blocks, -blocks)
+    step = ir.reduce_max(sizes) / 127
+    # A block's largest sets its codes, which must not move at random too.
+    return ir.where(ir.less(sizes, step * 126.5), blocks + noise * step, blocks).reshape(*x.shape)
