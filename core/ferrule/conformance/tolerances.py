@@ -8,7 +8,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ferrule.conformance.bounds import caches, gates, products, recurrent
+from ferrule.conformance.bounds import (
+    caches,
+    delta_gradient,
+    gates,
+    losses,
+    products,
+    recurrent,
+    spans,
+)
 from ferrule.conformance.bounds.floats import HALF, INT8, TINY, ULP, Use, norming, peaks, summing
 from ferrule.ir import F16, I32, Q8_0, Array, DType, Graph, Node, Tensor
 
@@ -175,6 +183,40 @@ TOLERANCES = (
     ),
     Tolerance(
         ("matmul_add",), "`matmul`'s, with one more term", "It means its parts", products.matmul_add
+    ),
+    Tolerance(
+        ("matmul_transposed", "expert_transposed"),
+        "f32 and bf16: as a sum. f16: also 2 f16 steps of each term. Block formats: also half an "
+        "int8 step of each value of x and of w, in blocks of 32 along the sum",
+        "The stored scales run across the sum, so both sides may be rounded anew. Gradients are "
+        "tiny, so a row of x must be scaled before it becomes f16",
+        products.transposed,
+    ),
+    Tolerance(("outer_sum",), "As a sum", "Float32, in any order", products.outer_sum),
+    Tolerance(
+        ("span_attention",),
+        "Two sums and an `exp`",
+        "Float32 throughout",
+        spans.attention,
+    ),
+    Tolerance(
+        ("span_attention_gradient",),
+        "The probabilities' errors, through three more sums",
+        "Float32 throughout. The probabilities may come from a stored log-sum-exp",
+        spans.gradient,
+    ),
+    Tolerance(
+        ("delta_rule_gradient",),
+        "Each token adds 12 + sqrt(key width) ULP of a column's length to the state and to its "
+        "gradient. The decay's gradient has the errors of all earlier tokens of its sequence",
+        "Float32 throughout. The decay's gradient may be a running sum of differences",
+        delta_gradient.bound,
+    ),
+    Tolerance(
+        ("cross_entropy",),
+        "A sum, an `exp` and a `log`, and 2 ULP of the largest logit",
+        "The slopes may come from the log-sum-exp",
+        losses.cross_entropy,
     ),
     Tolerance(
         ("scan",),

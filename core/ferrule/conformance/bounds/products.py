@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ferrule.conformance.bounds.floats import (
+    BLOCK,
     HALF,
     HALF_TINY,
     INT8,
@@ -83,3 +84,39 @@ def hadamard(use: Use) -> Array:
     (x,), size = use.arguments, use.node.attrs["size"]
     terms = np.abs(x).reshape(-1, size).sum(-1).repeat(size).reshape(x.shape) * size**-0.5
     return np.asarray((summing(size) + 2 * ULP) * terms)
+
+
+def transposed(use: Use) -> Array:
+    x, *routed, w = use.arguments
+    dtype = use.node.inputs[-1].dtype
+    if not routed:
+        return _transposed(x, w, dtype)
+    ids, allowed = routed[0], np.empty(use.result.shape)
+    x = np.broadcast_to(x, (*ids.shape, x.shape[-1]))
+    for expert in np.unique(ids):
+        allowed[ids == expert] = _transposed(x[ids == expert], w[expert], dtype)
+    return allowed
+
+
+def _transposed(x: Array, w: Array, dtype: DType) -> Array:
+    x, columns = np.abs(x), np.abs(w).T
+    allowed = summing(len(w)) * dot(x, columns)
+    if dtype is not F16 and not dtype.quantized:
+        return allowed
+    # What underflows an f16 is small beside the rest of its row or matrix, whatever their size.
+    of_x = HALF * x + HALF_TINY * x.max(-1, keepdims=True) * (x > 0)
+    of_w = HALF * columns
+    if dtype.quantized:
+        of_x += np.minimum(_padded_peaks(x) * INT8 / 2, x)
+        of_w += _padded_peaks(columns) * (INT8 / 2 + HALF) + 127 * HALF_TINY * columns.max()
+    return np.asarray(allowed + scattered(of_x, columns + of_w) + scattered(x, of_w))
+
+
+def _padded_peaks(x: Array) -> Array:
+    width = x.shape[-1]
+    return peaks(np.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -width % BLOCK)]))[..., :width]
+
+
+def outer_sum(use: Use) -> Array:
+    a, b = map(np.abs, use.arguments)
+    return summing(a.size // a.shape[-1]) * meaning("outer_sum", a, b)

@@ -2,16 +2,23 @@
 
 from ferrule.conformance.ops import (
     attention,
+    delta_gradient,
     elementwise,
     experts,
     layers,
     loops,
+    losses,
     movement,
     products,
     recurrent,
     rows,
+    spans,
+    transposed,
 )
 
-_MODULES = elementwise, rows, movement, loops, products, layers, attention, experts, recurrent
+_MODULES = (
+    *(elementwise, rows, movement, loops, products, layers, attention, experts, recurrent),
+    *(transposed, spans, delta_gradient, losses),
+)
 
 FAMILIES = tuple(family for module in _MODULES for family in module.FAMILIES)

@@ -71,7 +71,7 @@ def route_extremes(rng: Generator) -> Trial:
     return s.trial(*(x for scoring in SCORINGS for x in _routes(given, [], 4, scoring)))
 
 
-def _ids(s: Sketch, experts: int, slots: int) -> Tensor:
+def drawn_ids(s: Sketch, experts: int, slots: int) -> Tensor:
     """From run to run: different experts for each slot, as a router gives; one expert for every
     slot of every token; and two experts, at random."""
     kinds = itertools.cycle(("routed", "one", "two"))
@@ -90,21 +90,21 @@ def _ids(s: Sketch, experts: int, slots: int) -> Tensor:
 def expert_matmul(rng: Generator, dtype: DType, stack: Stack, limit: int) -> Trial:
     s, (experts, slots, rows, columns) = Sketch(rng, limit), stack
     w = s.weight(dtype, experts, rows, whole_blocks(dtype, columns))
-    return s.trial(ir.expert_matmul(s.floats(s.tokens, w.width), _ids(s, experts, slots), w))
+    return s.trial(ir.expert_matmul(s.floats(s.tokens, w.width), drawn_ids(s, experts, slots), w))
 
 
 def expert_sum(rng: Generator, dtype: DType, stack: Stack, limit: int) -> Trial:
     s, (experts, slots, rows, columns) = Sketch(rng, limit), stack
     w = s.weight(dtype, experts, rows, whole_blocks(dtype, columns))
     x, weights = s.floats(s.tokens, slots, w.width), s.floats(s.tokens, slots)
-    return s.trial(ir.expert_sum(x, _ids(s, experts, slots), weights, w))
+    return s.trial(ir.expert_sum(x, drawn_ids(s, experts, slots), weights, w))
 
 
 def _gated(s: Sketch, dtypes: tuple[DType, DType], stack: Stack, activation: str) -> Trial:
     experts, slots, rows, columns = stack
     columns, gain = whole_blocks(dtypes[0], columns), 5 if activation == "clamped" else 1
     gate, up = (ir.constant(layer_stack(s.rng, t, experts, rows, columns, gain)) for t in dtypes)
-    x, ids = s.floats(s.tokens, columns), _ids(s, experts, slots)
+    x, ids = s.floats(s.tokens, columns), drawn_ids(s, experts, slots)
     return s.trial(fused.expert_glu(x, ids, gate, up, activation=activation))
 
 
