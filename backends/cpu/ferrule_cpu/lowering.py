@@ -15,6 +15,8 @@ _PLAIN = (
     *("exp", "log", "sqrt", "sin", "cos", "add", "sub", "mul", "div", "maximum", "less", "where"),
     *("matmul", "matmul_add", "scatter", "cache_write"),
     *("expert_matmul", "expert_sum", "causal_conv"),
+    *("matmul_transposed", "expert_transposed", "outer_sum"),
+    *("cross_entropy", "delta_rule_gradient"),
 )
 
 KERNELS: dict[str, tuple[str, ...]] = {
@@ -24,6 +26,7 @@ KERNELS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("glu", "expert_glu"), ("activation",)),
     **dict.fromkeys(("rope", "rope_write"), ("adjacent", "offset")),
     **dict.fromkeys(("attention", "sink_attention"), ("scale", "window")),
+    **dict.fromkeys(("span_attention", "span_attention_gradient"), ("scale",)),
     "cast": ("dtype",),
     "hadamard": ("size",),
     "narrow": ("axis", "start", "stop"),

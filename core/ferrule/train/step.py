@@ -1,4 +1,4 @@
-"""A `Step` with no cache: whole sequences lie end to end, so gradients reach every key and value."""
+"""A `Step` with no cache. Whole sequences lie end to end, so gradients reach every key."""
 
 from __future__ import annotations
 

@@ -48,6 +48,11 @@ class FloatProduct {
       values[column] = F::vector(strip, column * kLanes)[lane];
   }
 
+  static void slab(uint8_t* strip, int64_t first, int count, Floats* columns) {
+    for (int i = 0; i < 32; ++i)
+      columns[i] = i < count ? F::vector(strip, (first + i) * kLanes) : Floats{};
+  }
+
   static int64_t token_bytes(int64_t columns) { return round_up(columns, kChunk) * sizeof(float); }
 
   static void prepare(const float* row, int64_t token, const Activations& into) {

@@ -21,6 +21,7 @@ constexpr Format kFloatFormat = {1,
                                  encode,
                                  FloatProduct<F>::interleave,
                                  FloatProduct<F>::extract,
+                                 FloatProduct<F>::slab,
                                  FloatProduct<F>::token_bytes,
                                  FloatProduct<F>::prepare,
                                  FloatProduct<F>::copy,
@@ -34,11 +35,17 @@ constexpr decltype(Format::set_grid) grid_setter() {
 }
 
 template <class F, Encode encode = nullptr>
-constexpr Format kBlockFormat = {F::kValues,           F::kBytes,
-                                 Strip<F>::decode,     encode,
-                                 Strip<F>::interleave, Strip<F>::extract,
-                                 rounded_token_bytes,  IntProduct<F>::prepare,
-                                 copy_rounded,         IntProduct<F>::multiply,
+constexpr Format kBlockFormat = {F::kValues,
+                                 F::kBytes,
+                                 Strip<F>::decode,
+                                 encode,
+                                 Strip<F>::interleave,
+                                 Strip<F>::extract,
+                                 Strip<F>::slab,
+                                 rounded_token_bytes,
+                                 IntProduct<F>::prepare,
+                                 copy_rounded,
+                                 IntProduct<F>::multiply,
                                  grid_setter<F>()};
 
 }  // namespace

@@ -43,6 +43,8 @@ struct Format {
   void (*interleave)(const uint8_t* rows, int count, int64_t columns, uint8_t* strip);
   // Decodes one row of a strip.
   void (*extract)(uint8_t* strip, int lane, int64_t columns, float* values);
+  // Decodes `count` columns of a strip, from a multiple of 32 on, and pads them to 32 with zeros.
+  void (*slab)(uint8_t* strip, int64_t first, int count, Floats* columns);
   // The bytes of Activations that one token takes.
   int64_t (*token_bytes)(int64_t columns);
   void (*prepare)(const float* row, int64_t token, const Activations& into);

@@ -38,6 +38,23 @@ struct Strip {
     return values;
   }
 
+  static void slab(uint8_t* strip, int64_t first, int, Floats* columns) {
+    F from;
+    from.data = strip + first / F::kValues * kBlockBytes;
+    unsigned slab = first % F::kValues / kSlab;
+    from.fetch(slab * kSteps, (slab + 1) * kSteps);
+    for (unsigned group = 0, step = 0; group < F::kGroups; ++group) {
+      Floats scale = from.scale(slab, group), minimum{};
+      if constexpr (kHasMinimum<F>) minimum = from.minimum(slab, group);
+      for (; step < (group + 1) * kSteps / F::kGroups; ++step) {
+        Ints codes = from.codes(slab, step);
+        UNROLL for (int i = 0; i < 4; ++i) {
+          *columns++ = fma(scale, to_floats((shift_right(codes, 8 * i) & 255) - F::kZero), minimum);
+        }
+      }
+    }
+  }
+
   __attribute__((noinline)) static void extract(uint8_t* strip, int lane, int64_t columns,
                                                 float* values) {
     for (int64_t index = 0; index < columns; ++index) values[index] = column(strip, index)[lane];
