@@ -12,30 +12,51 @@ from ferrule.cli import flags
 from ferrule.cli.terminal import note, show, size
 from ferrule.convert.mixes import MIXES, find_mix
 from ferrule.engine.options import LoadOptions
+from ferrule.errors import InputError
 
-_FLAGS = {name: flags.LOAD[name] for name in ("threads", "progress")}
-_SOURCE = "A folder of safetensors, owner/repo, or a GGUF file."
+_FLAGS = {name: flags.LOAD[name] for name in ("lora", "lora_scaled", "threads", "progress")}
+_SOURCE = "A folder of safetensors, owner/repo, a GGUF file, or a PEFT folder."
+_USUAL_TYPE = "q4_k_m"
 
 
 @flags.grouped(load=_FLAGS)
 def convert(
     source: Annotated[str, typer.Argument(metavar="SOURCE", help=_SOURCE)],
     out: Annotated[str, typer.Argument(metavar="OUT.gguf", help="The file to write or replace.")],
-    kind: Annotated[str, typer.Option("--type", help=f"One of: {', '.join(MIXES)}.")] = "q4_k_m",
+    kind: Annotated[
+        str | None,
+        typer.Option("--type", help=f"One of: {', '.join(MIXES)}.", show_default=_USUAL_TYPE),
+    ] = None,
     *,
+    base: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="The model that a PEFT folder adapts.")
+    ] = None,
     load: flags.Values,
 ) -> None:
-    """Convert a model to GGUF, and quantize it."""
-    mix, options = find_mix(kind), LoadOptions(**load)
+    """Convert a model to GGUF, merging any adapters, and quantize it. Or convert an adapter."""
+    mix, options = find_mix(_USUAL_TYPE if kind is None else kind), LoadOptions(**load)
 
     # Their imports would slow every other command.
     from ferrule.convert.destination import check_destination
+    from ferrule.convert.importing import import_adapter, is_peft
+    from ferrule.convert.merging import merged
     from ferrule.convert.plan import make_plan
     from ferrule.convert.sources import open_source
     from ferrule.convert.writing import write
 
     path = check_destination(out)  # Before a download, which may take an hour.
-    plan = make_plan(open_source(source, progress=options.progress), mix, path)
+    if base is not None or is_peft(source):
+        if base is None or kind is not None or options.lora:
+            raise InputError(
+                "An adapter is converted with --base MODEL, and without --type or --lora. To "
+                "merge one, use: ferrule convert MODEL OUT.gguf --lora ADAPTER."
+            )
+        with _unwinding_on(signal.SIGTERM, signal.SIGHUP):
+            for warning in import_adapter(source, base, path, progress=options.progress):
+                note(f"warning: {warning}")
+        return show(f"{path}: {size(path.stat().st_size)} (a LoRA adapter)")
+    opened = open_source(source, progress=options.progress)
+    plan = make_plan(merged(opened, options.adapters) if options.lora else opened, mix, path)
     for warning in plan.warnings:
         note(f"warning: {warning}")
     with _unwinding_on(signal.SIGTERM, signal.SIGHUP):

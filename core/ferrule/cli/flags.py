@@ -1,5 +1,6 @@
 """The flags that commands share. Names, types and defaults come from the library's options."""
 
+import contextlib
 import functools
 import inspect
 import json
@@ -59,6 +60,8 @@ HELP = {
     "verify": "How a draft is checked: match, or rejection for rejection sampling.",
     "back_off": "Draft less, or not at all, while that is no faster.",
     "advanced_sampling_mode": "Leave filters out: full, no_topk, no_topp or no_topk_no_topp.",
+    "lora": "A LoRA adapter: a GGUF file or a PEFT folder. May be repeated.",
+    "lora_scaled": "Likewise, with a scale. These are numbered after those of --lora.",
     "quantize": "Quantize safetensors on first load, and cache the result: q8_0.",
     "progress": "Show progress on standard error.",
     "max_tokens": "The most tokens to generate. By default, until the context is full.",
@@ -86,7 +89,13 @@ HELP = {
     "prompt_logprobs": "Likewise for the prompt's tokens.",
 }
 
-_REPEATED = {"stop": "<str>", "logit_bias": "<id=bias>", "override": "<regex=device>"}
+_REPEATED = {
+    "stop": "<str>",
+    "logit_bias": "<id=bias>",
+    "override": "<regex=device>",
+    "lora": "<file>",
+    "lora_scaled": "<file:scale>",
+}
 """The flags that may be given many times, and how the help shows their values."""
 _LISTED = {"devices": "<name,...>", "tensor_split": "<share,...>", "unfused": "<op,...>"}
 """Likewise for those that take a list with commas."""
@@ -127,11 +136,13 @@ def loading(aliases: Aliases = _NONE, **defaults: object) -> Group:
     """The arguments of `runtime.load`, with any names and defaults that a command adds."""
     backend = inspect.signature(runtime.load).parameters["backend"].default
     options = _group(LoadOptions, aliases, progress=True, **defaults)
-    return {"backend": _flag("backend", str, backend), **options}
+    scaled = _flag("lora_scaled", str, None)
+    return {"backend": _flag("backend", str, backend), **options, scaled.name: scaled}
 
 
 def generating(aliases: Aliases = _NONE) -> Group:
-    return _group(GenerationOptions, aliases)
+    """A command runs its adapters as it loaded them, so `lora` is a flag of the load alone."""
+    return {name: x for name, x in _group(GenerationOptions, aliases).items() if name != "lora"}
 
 
 LOAD = loading()
@@ -155,6 +166,9 @@ def grouped(**groups: Group) -> Callable[[Command], Command]:
                 }
                 for label, group in groups.items()
             }
+            for options in values.values():
+                if scaled := options.pop("lora_scaled", None):
+                    options["lora"] = [*(options.get("lora") or ()), *scaled]
             command(**given, **values)
 
         own = [p for p in inspect.signature(command).parameters.values() if p.name not in groups]
@@ -205,6 +219,14 @@ def _bias(text: str) -> tuple[int, float]:
         raise InputError(f"--logit-bias takes ID=BIAS, such as 504=-2.5, not {text!r}.") from None
 
 
+def scaled_adapter(text: str) -> tuple[str, float]:
+    path, _, scale = text.rpartition(":")
+    with contextlib.suppress(ValueError):
+        if path:
+            return path, float(scale)
+    raise InputError(f"--lora-scaled takes FILE:SCALE, such as style.gguf:0.5, not {text!r}.")
+
+
 def text_of(value: str) -> str:
     if not value.startswith("@"):
         return value
@@ -234,6 +256,7 @@ _READERS: dict[str, Callable[[Any], object]] = {
     "unfused": items,
     "tensor_split": _shares,
     "override": _overrides,
+    "lora_scaled": lambda texts: [*map(scaled_adapter, texts)],
     "json_schema": text_of,
     "grammar": text_of,
     "tools": lambda text: from_json(text, "--tools"),

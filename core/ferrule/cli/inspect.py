@@ -47,7 +47,7 @@ def inspect(source: flags.Source, *, load: flags.Values) -> None:
     show_table(tensors, header=("tensor", "type", "shape", "size"))
     show()
     show_table(summary)  # Late, where hundreds of tensors do not scroll it away.
-    if "problem" not in dict(summary):
+    if not dict(summary).keys() & {"problem", "adapter"}:
         show()
         _show_estimate(devices, checkpoint, options)
 
@@ -85,6 +85,10 @@ def _summary(checkpoint: Checkpoint, options: LoadOptions) -> list[tuple[str, st
         ("parameters", f"{sum(math.prod(weight.shape) for weight in weights):,}"),
         ("weights", f"{size(sum(weight.nbytes for weight in weights))} in {len(weights)} tensors"),
     ]
+    if checkpoint.metadata.get("general.type") == "adapter":
+        ranks = [w.shape[-1] for w in weights if w.name.endswith(".lora_b")]
+        listed = ", ".join(map(str, sorted(set(ranks))))
+        return [*rows, ("adapter", f"{len(ranks)} pairs, of rank {listed}")]
     try:
         needs = footprint(checkpoint, options)
     except ModelError as error:

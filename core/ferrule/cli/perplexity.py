@@ -12,7 +12,7 @@ from ferrule.cli.terminal import note, show_table
 from ferrule.engine.perplexity import Estimate, Scorer, split
 from ferrule.errors import InputError
 
-_LOSSY = ("quantize", "kv_type")
+_LOSSY = ("quantize", "kv_type", "lora")
 """The base is loaded without these, so that what they cost can be measured against it."""
 
 

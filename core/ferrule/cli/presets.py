@@ -171,6 +171,10 @@ def _value(parameter: Any, text: str, beside: Path, where: str) -> object:
     lines = [value for line in text.split("\n") if (value := _bare(line))]
     if not lines:
         raise InputError(f"{where} has no value. One that starts with # or ; needs quotes.")
+    if parameter.name == "lora":
+        return [_located(line, beside, where, hub=False) for line in lines]
+    if parameter.name == "lora_scaled":
+        return [_located_adapter(line, beside, where) for line in lines]
     if parameter.multiple:
         return lines
     if len(lines) > 1:
@@ -193,12 +197,20 @@ def _bare(line: str) -> str:
     return quoted[2] if quoted else re.sub(r"(^|\s+)[;#].*", "", line)
 
 
-def _located(text: str, beside: Path, where: str) -> str:
+def _located_adapter(text: str, beside: Path, where: str) -> str:
+    try:
+        path, scale = flags.scaled_adapter(text)
+    except InputError as error:
+        raise InputError(f"{where}: {error}") from None
+    return f"{_located(path, beside, where, hub=False)}:{scale}"
+
+
+def _located(text: str, beside: Path, where: str, hub: bool = True) -> str:
     """llama-server looks in the working directory, so that comes first."""
     path = expand_path(text)
     for candidate in (path, beside / path):
         if candidate.exists():
             return str(candidate.absolute())
-    if re.fullmatch(r"\w[\w.-]*/[\w.-]+(?<!\.gguf)(:[\w.-]+)?", text, re.IGNORECASE):
+    if hub and re.fullmatch(r"\w[\w.-]*/[\w.-]+(?<!\.gguf)(:[\w.-]+)?", text, re.IGNORECASE):
         return text  # A name on the hub.
     raise InputError(f"{where} names {text}, which does not exist.")

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from typer import Option
 
 from ferrule.cli import flags
+from ferrule.engine.options import LoadOptions
 from ferrule.errors import InputError
 
 Text = str | None
@@ -83,6 +84,7 @@ def _habits(
     cache_type_v: Annotated[Text, Option("--cache-type-v", "-ctv", hidden=True)] = None,
     cpu_moe: Annotated[bool, Option("--cpu-moe", "-cmoe", hidden=True)] = False,
     cache_ram: Annotated[int | None, Option("--cache-ram", "-cram", hidden=True)] = None,
+    lora_off: Annotated[bool, Option("--lora-init-without-apply", hidden=True)] = False,
     threads_batch: Annotated[int | None, Option("--threads-batch", "-tb", hidden=True)] = None,
     cont_batching: Annotated[bool, Option("--cont-batching", "-cb", hidden=True)] = False,
     embeddings: Annotated[bool, Option("--embeddings", "--embedding", hidden=True)] = False,
@@ -94,7 +96,7 @@ def _habits(
     slots: Annotated[bool, Option("--slots", hidden=True)] = False,
     kv_unified: Annotated[bool, Option("--kv-unified", hidden=True)] = False,
 ) -> None:
-    """Usual in llama-server's command lines. All but the first four leave nothing to do."""
+    """Usual in llama-server's command lines. All but the first five leave nothing to do."""
 
 
 def _worded(
@@ -145,6 +147,8 @@ def translate(habits: flags.Values, load: flags.Values, generation: flags.Values
     load["n_cpu_moe"] = _EVERY_LAYER if habits["cpu_moe"] else load["n_cpu_moe"]
     if load["override"]:
         load["override"] = {k: "host" if v == "CPU" else v for k, v in load["override"].items()}
+    if habits["lora_off"]:
+        load["lora"] = [(path, 0.0) for path, _ in LoadOptions(lora=load["lora"]).adapters]
     if (mebibytes := habits["cache_ram"]) not in (None, -1):
         load["prefix_cache"] = mebibytes << 20
     for options in load, generation:

@@ -47,6 +47,10 @@ def open_source(source: str, *, progress: bool) -> Source:
     checkpoint = open_checkpoint(path)
     if not checkpoint.tensors:
         raise ModelError(f"{source} has no tensors, so there is nothing to convert.")
+    if checkpoint.metadata.get("general.type") == "adapter":
+        raise ModelError(
+            f"{source} is an adapter. To merge it, convert its base model with --lora."
+        )
     tensors = tuple(map(SourceTensor.of, checkpoint.tensors.values()))
     files = tuple(path.with_name(shard) for shard in shard_names(path.name))
     metadata, packed = checkpoint.metadata, read_packed_metadata(checkpoint.path)

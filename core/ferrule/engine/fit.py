@@ -8,6 +8,7 @@ from dataclasses import replace
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+from ferrule.engine.adapted import with_adapters
 from ferrule.engine.cache import entry_bytes
 from ferrule.engine.devices import Devices
 from ferrule.engine.drafting.choice import choose_drafter
@@ -24,6 +25,7 @@ from ferrule.plugin import GroupInfo, Need
 from ferrule.scheduler import Scheduler
 from ferrule.scheduler.needs import merged
 from ferrule.weights import Checkpoint
+from ferrule.weights.source import open_adapter
 
 
 class Fit(NamedTuple):
@@ -61,6 +63,9 @@ def fit(devices: Devices, checkpoint: Checkpoint, options: LoadOptions) -> Fit:
     network, step = trace_network(checkpoint)
     offload = Offload(devices, _placed_names(checkpoint, step), options)
     drafter = choose_drafter(checkpoint, network, options)
+    if options.lora:  # Drafters go without: they only guess, and the adapted model judges.
+        adapters = [(open_adapter(path, checkpoint), scale) for path, scale in options.adapters]
+        network, step = with_adapters(network, step, adapters)
     survey = Survey(devices, network, drafter, offload, options)
     with survey.scheduler.closed_on_error():
         choice = asked = Choice(

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ferrule.engine.cache import entry_bytes
-from ferrule.engine.offload import current, layer_of
+from ferrule.engine.offload import current, layer_of, owner_of
 from ferrule.engine.survey import Choice, Survey
 from ferrule.ir import F32, Graph, Weight
 from ferrule.plugin import DeviceInfo, GroupInfo, Need
@@ -52,11 +52,11 @@ class Forecast:
             assert isinstance(tensor.origin, Weight)
             roles[tensor.origin].add(role)
         for weight, used in roles.items():
-            if weight.name in offload.pinned:
-                self._pinned[offload.pinned[weight.name]] += weight.nbytes
-            elif (layer := layer_of(weight.name)) is not None and layer < offload.layers:
+            if (name := owner_of(weight.name)) in offload.pinned:
+                self._pinned[offload.pinned[name]] += weight.nbytes
+            elif (layer := layer_of(name)) is not None and layer < offload.layers:
                 weights[layer] += weight.nbytes
-                experts[layer] += weight.nbytes * (weight.name in offload.experts)
+                experts[layer] += weight.nbytes * (name in offload.experts)
             else:
                 self._ends += [(weight, 0 if role == "table" else -1) for role in used]
         entries = [Counter[str]() for _ in range(offload.layers)]

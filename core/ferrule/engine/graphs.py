@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 
 from ferrule import ir
+from ferrule.engine.adapted import Adapted
 from ferrule.engine.cache import CacheLayout
 from ferrule.engine.selection import CANDIDATES, select
 from ferrule.engine.step import PagedStep
@@ -39,7 +40,8 @@ def step_graph(
     hidden = network.hidden(network.embed(step.tokens), step)
     logits = network.logits(wanted_rows(hidden, outputs))
     tapped = {"tapped": tap(step.exposed, hidden)} if tap else {}
-    return Graph((select(logits) if selects else {"logits": logits}) | tapped, step.updates)
+    results = select(logits) if selects else {"logits": logits}
+    return _adapted(network, Graph(results | tapped, step.updates))
 
 
 def paged_step(layout: CacheLayout, tokens: int, outputs: int) -> PagedStep:
@@ -57,7 +59,11 @@ def wanted_rows(x: Tensor, outputs: int) -> Tensor:
 def feature_graph(network: Encoder, layout: CacheLayout, tokens: int) -> Graph:
     step = PagedStep(Dim("tokens", tokens), Dim("sequences", min(tokens, MAX_ACTIVE)), layout)
     hidden = network.hidden(network.embed(step.tokens), step)
-    return Graph({"features": network.features(hidden)}, step.updates)
+    return _adapted(network, Graph({"features": network.features(hidden)}, step.updates))
+
+
+def _adapted(network: Encoder, graph: Graph) -> Graph:
+    return network.rewrite(graph) if isinstance(network, Adapted) else graph
 
 
 def can_select(network: Encoder, layout: CacheLayout, scheduler: Scheduler, outputs: int) -> bool:
@@ -92,6 +98,8 @@ def trace_network(checkpoint: Checkpoint) -> tuple[Encoder, Graph]:
     """The checkpoint's architecture, and the step of one token, with a cache in f32, that shows
     its settings and tensors to fit together."""
     try:
+        if checkpoint.metadata.get("general.type") == "adapter":
+            raise ModelError("it is an adapter. Load its base model, and give this file as lora")
         name = checkpoint.metadata.get("general.architecture")
         weights = Weights(without_calibration(checkpoint.tensors))
         network = find_architecture(name)(

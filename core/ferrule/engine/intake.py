@@ -62,6 +62,7 @@ class Intake:
         )
         engine.check()
         self.require_decoder()
+        engine.roster.conditions(options.lora)
         engine.check_ids(options.logit_bias or (), "logit_bias")
         if tokenizer and tokenizer.suppressed:
             banned = {token: -np.inf for token in tokenizer.suppressed if token < engine.vocabulary}
@@ -88,7 +89,8 @@ class Intake:
     def request(self, prompt: Prompt, options: GenerationOptions, chat: bool = False) -> Request:
         ids, textual = self.encoded(prompt), self._tokenizer or options.stop or options.constrains
         reply = self._replies.start(ids, options, chat) if textual else None
-        return Request(ids, options, reply, self._engine.context)
+        conditions = self._engine.roster.conditions(options.lora)
+        return Request(ids, options, reply, self._engine.context, conditions)
 
     @cached_property
     def _template(self) -> ChatTemplate:

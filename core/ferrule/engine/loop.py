@@ -9,8 +9,10 @@ from typing import TypeVar
 
 import numpy as np
 
+from ferrule.engine.adapted import roster_of
 from ferrule.engine.batcher import Batcher
 from ferrule.engine.cache import cache_layout
+from ferrule.engine.conditions import PLAIN, Conditions
 from ferrule.engine.drafting.drafter import Drafter
 from ferrule.engine.drafting.governor import Governor
 from ferrule.engine.graphs import MAX_ACTIVE
@@ -42,6 +44,7 @@ class Engine:
         self.scheduler = scheduler
         self.options = options
         self.drafter = drafter
+        self.roster = roster_of(network)
         self._chunk = layout.chunk
         self._runner = runner = Runner(network, PagedCache(scheduler, layout), drafter.tap)
         if drafter.n_max:
@@ -87,10 +90,12 @@ class Engine:
             raise InputError("The prompt is empty: the model needs at least one token.")
         return self.check_ids(prompt, "The prompt")
 
-    def logits(self, ids: list[int]) -> Array:
-        return self._with_room(partial(self._logits, ids))
+    def logits(self, ids: list[int], conditions: Conditions = PLAIN) -> Array:
+        return self._with_room(partial(self._logits, ids, conditions))
 
-    def pooled(self, texts: Sequence[list[int]], pool: Pooling) -> list[Array]:
+    def pooled(
+        self, texts: Sequence[list[int]], pool: Pooling, conditions: Conditions = PLAIN
+    ) -> list[Array]:
         """`pool` of each text's features. Short texts share a step, as many as memory allows."""
         vectors: list[Array] = []
         most = MAX_ACTIVE
@@ -99,7 +104,7 @@ class Engine:
             lengths = np.cumsum([len(ids) for ids in batch])
             count = max(1, int(np.searchsorted(lengths, self._chunk, "right")))
             try:
-                vectors += self._with_room(partial(self._pooled, batch[:count], pool))
+                vectors += self._with_room(partial(self._pooled, batch[:count], pool, conditions))
             except OutOfMemoryError:
                 if not (most := count // 2):
                     raise
@@ -149,8 +154,8 @@ class Engine:
         if running := [request for request in requests if not request.done]:
             self.batcher.submit(running)
 
-    def _logits(self, ids: list[int]) -> Array:
-        sequence, length = Tokens(ids), min(self._chunk, MAX_OUTPUTS)
+    def _logits(self, ids: list[int], conditions: Conditions) -> Array:
+        sequence, length = Tokens(ids, conditions=conditions), min(self._chunk, MAX_OUTPUTS)
         logits = np.empty((len(ids), self.vocabulary), np.float32)
         try:
             for rows in np.split(logits, range(length, len(ids), length)):
@@ -160,9 +165,11 @@ class Engine:
             self._runner.cache.drop(sequence)
         return logits
 
-    def _pooled(self, texts: Sequence[list[int]], pool: Pooling) -> list[Array]:
+    def _pooled(
+        self, texts: Sequence[list[int]], pool: Pooling, conditions: Conditions
+    ) -> list[Array]:
         """Of texts that fit in one step together, or of a longer one."""
-        sequences, whole = [*map(Tokens, texts)], not self.causal
+        sequences, whole = [Tokens(ids, conditions=conditions) for ids in texts], not self.causal
         vectors: list[Array] = []
         try:
             while sequences[0].cached < len(texts[0]):

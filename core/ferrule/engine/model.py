@@ -12,6 +12,7 @@ import numpy as np
 
 from ferrule.engine.intake import Intake, Messages, Prompt
 from ferrule.engine.loop import Engine
+from ferrule.engine.options import Scales
 from ferrule.engine.pooling import pooling, unit
 from ferrule.engine.request import Request
 from ferrule.engine.results import Piece, Result
@@ -41,6 +42,8 @@ class ModelInfo:
     vocabulary: int
     metadata: Mapping[str, Any] = field(repr=False)
     tensors: Mapping[str, TensorInfo] = field(repr=False)
+    adapters: tuple[tuple[Path, float], ...] = ()
+    """Each one's path and the scale that it was loaded with. Its place here is its id."""
 
 
 class Model:
@@ -64,6 +67,7 @@ class Model:
                 name: TensorInfo(w.shape, w.dtype.name, w.nbytes)
                 for name, w in checkpoint.tensors.items()
             },
+            tuple((adapter.path, adapter.scale) for adapter in engine.roster.adapters),
         )
 
     @property
@@ -121,16 +125,19 @@ class Model:
             ids = [t for t in ids if not (isinstance(t, int | np.integer) and int(t) in padding)]
         return self._intake.tokenizer.decode(ids)
 
-    def logits(self, ids: Sequence[int]) -> Array:
+    def logits(self, ids: Sequence[int], *, lora: Scales | None = None) -> Array:
         """float32[len(ids), vocabulary]: row i scores the token after `ids[i]`."""
         self._intake.require_decoder()
-        return self._engine.logits(self._engine.check_prompt(ids))
+        engine = self._engine
+        return engine.logits(engine.check_prompt(ids), engine.roster.conditions(lora))
 
-    def embed(self, texts: Sequence[Prompt]) -> Array:
+    def embed(self, texts: Sequence[Prompt], *, lora: Scales | None = None) -> Array:
         """float32[len(texts), width]: a vector of length 1 for each text or list of token ids."""
-        return self._embed(texts, lambda: None)
+        return self._embed(texts, lambda: None, lora)
 
-    def _embed(self, texts: Sequence[Prompt], check: Callable[[], None]) -> Array:
+    def _embed(
+        self, texts: Sequence[Prompt], check: Callable[[], None], lora: Scales | None = None
+    ) -> Array:
         """`check` may end it between steps, by raising."""
         if isinstance(texts, str) or not np.iterable(texts):
             raise InputError("embed takes a list of texts; for one, use embed([text])[0].")
@@ -151,17 +158,23 @@ class Model:
             check()
             return pool(rows)
 
-        vectors = [*map(unit, engine.pooled(encoded, checked))]
+        vectors = [*map(unit, engine.pooled(encoded, checked, engine.roster.conditions(lora)))]
         width = metadata.get(f"{self.info.architecture}.embedding_length", 0)
         return np.stack(vectors) if vectors else np.empty((0, width), np.float32)
 
-    def save_state(self, path: str | os.PathLike[str], prompt: Prompt) -> None:
+    def save_state(
+        self, path: str | os.PathLike[str], prompt: Prompt, *, lora: Scales | None = None
+    ) -> None:
         """Writes what the model computes for a text or a list of token ids."""
-        self._saved_states().save(path, self._intake.encoded(prompt))
+        self._saved_states().save(
+            path, self._intake.encoded(prompt), self._engine.roster.conditions(lora)
+        )
 
-    def restore_state(self, path: str | os.PathLike[str]) -> list[int]:
+    def restore_state(
+        self, path: str | os.PathLike[str], *, lora: Scales | None = None
+    ) -> list[int]:
         """Puts a saved state in the prefix cache, and gives its token ids."""
-        return self._saved_states().restore(path)
+        return self._saved_states().restore(path, self._engine.roster.conditions(lora))
 
     def close(self) -> None:
         """Frees the weights, the cache and the threads."""

@@ -30,6 +30,11 @@ def layer_of(name: str) -> int | None:
     return int(match[1]) if match else None
 
 
+def owner_of(name: str) -> str:
+    """The weight that an adapter's goes with, or else that weight itself."""
+    return name.removesuffix(".lora_a").removesuffix(".lora_b")
+
+
 class Split(NamedTuple):
     """How many layers each device has, in order. The host has any that come before them."""
 
@@ -91,7 +96,8 @@ class Offload:
         pinned = self.pinned
 
         def home(name: str, looked_up: bool) -> DeviceInfo | None:
-            if name in pinned:
+            looked_up |= name == "token_embd.weight.lora_b"  # It multiplies what was looked up.
+            if (name := owner_of(name)) in pinned:
                 return current(pinned[name], split)
             if (layer := layer_of(name)) is not None:
                 moved = layer < split.experts and name in self.experts

@@ -28,6 +28,13 @@ _MAX_BIAS = 1e30
 
 MAX_DRAFT = 64
 MAX_LOGPROBS = 1024
+_MAX_SCALE = 1000
+_SCALE_RANGE = f"scales from -{_MAX_SCALE} to {_MAX_SCALE}"
+
+File = str | os.PathLike[str]
+Adapters = File | Sequence[File | tuple[File, float]] | Mapping[File, float]
+Scales = Sequence[float] | Mapping[int, float]
+"""Of the loaded adapters, in order or by their places in it."""
 
 _DRAFTERS = "ngram", "ngram-mod", "mtp", "draft", "eagle3", "dflash"
 _SKIPPED = {
@@ -85,6 +92,7 @@ class LoadOptions(CompileOptions):
     verify: str = "match"
     back_off: bool = True
     advanced_sampling_mode: str = "full"
+    lora: Adapters | None = None
     quantize: str | None = None
     progress: bool = False
 
@@ -114,6 +122,21 @@ class LoadOptions(CompileOptions):
             _require(valid, "prefix_cache", limit, "True, False or a number of bytes")
             object.__setattr__(self, "prefix_cache", int(limit))
         self._check_speculation()
+        object.__setattr__(self, "lora", self.adapters or None)
+
+    @property
+    def adapters(self) -> tuple[tuple[str, float], ...]:
+        """`lora`, as paths and their scales."""
+        given: Any = () if self.lora is None else self.lora
+        if isinstance(given, Mapping):
+            given = list(given.items())
+        elif _is_file(given) or _is_scaled(given):
+            given = [given]
+        wanted = f"a path, or a list of paths or of (path, scale), with {_SCALE_RANGE}"
+        _require(isinstance(given, list | tuple), "lora", self.lora, wanted)
+        pairs = [(item, 1.0) if _is_file(item) else item for item in given]
+        _require(all(map(_is_scaled, pairs)), "lora", self.lora, wanted)
+        return tuple((os.fspath(path), float(scale)) for path, scale in pairs)
 
     def _check_speculation(self) -> None:
         if self.speculate is not None:
@@ -150,6 +173,7 @@ class GenerationOptions(ReplyOptions):
     logit_bias: Mapping[int, float] | None = None
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    lora: Scales | None = None
 
     @property
     def constrains(self) -> bool:
@@ -186,6 +210,7 @@ class GenerationOptions(ReplyOptions):
             for t, value in bias.items()
         }
         object.__setattr__(self, "logit_bias", bias)
+        object.__setattr__(self, "lora", adapter_scales(self.lora))
 
 
 Options = TypeVar("Options", bound=CompileOptions | GenerationOptions)
@@ -209,6 +234,34 @@ def generation_options(given: Mapping[str, Any], mode: str, vocabulary: int) -> 
                 "which skips it. Leave it out, or load with 'full'."
             )
     return options
+
+
+def adapter_scales(lora: Any) -> dict[int, float] | None:
+    """By the adapters' places."""
+    if lora is None:
+        return None
+    listed = lora.tolist() if isinstance(lora, np.ndarray) else lora
+    scales = dict(enumerate(listed)) if isinstance(listed, list | tuple) else listed
+    valid = isinstance(scales, Mapping) and all(
+        isinstance(id, Integral) and _is_scale(scale) for id, scale in scales.items()
+    )
+    wanted = f"a list of the loaded adapters' scales, or {{id: scale}}, with {_SCALE_RANGE}"
+    _require(valid, "lora", lora, wanted)
+    return {int(id): float(scale) for id, scale in scales.items()}
+
+
+def _is_file(value: object) -> bool:
+    return isinstance(value, str | os.PathLike) and value != ""
+
+
+def _is_scale(value: object) -> bool:
+    return _within(value, -_MAX_SCALE, _MAX_SCALE)
+
+
+def _is_scaled(value: object) -> bool:
+    if not isinstance(value, list | tuple) or len(value) != 2:
+        return False
+    return _is_file(value[0]) and _is_scale(value[1])
 
 
 def _choice(options: object, name: str, choices: Collection[str]) -> None:

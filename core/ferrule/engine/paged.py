@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ferrule.engine.cache import PAGE_SIZE, CacheLayout, pool_bytes, suffix
+from ferrule.engine.conditions import PLAIN, Conditions
 from ferrule.engine.pages import GONE, Pages
 from ferrule.errors import OutOfMemoryError
 from ferrule.ir import Array, Graph
@@ -24,6 +25,7 @@ class Tokens:
     pages: dict[Pages, list[int]] = field(default_factory=dict)
     states: dict[int, int] = field(default_factory=dict)
     """The recurrent states that it can go on from, by how many tokens each has seen."""
+    conditions: Conditions = PLAIN
 
 
 @dataclass(slots=True)

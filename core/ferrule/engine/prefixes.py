@@ -1,4 +1,5 @@
-"""Keeps what sequences have computed, for later ones that start with the same tokens.
+"""Keeps what sequences have computed, for later ones that start with the same tokens,
+under the same conditions.
 
 It is a tree with a node for each full page. A node holds that page of the layers that see
 everything. What cannot be cut back to any length, a recurrent state or a window, is kept only at a
@@ -8,7 +9,7 @@ few nodes, as a checkpoint. A drafter's cache is kept in step with its target's.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 from ferrule.engine.cache import PAGE_SIZE
@@ -24,16 +25,17 @@ _CHECKPOINTS = 2 + _PASSING + 2
 """Room for those of a prompt, of its reply, and of places where prompts part."""
 
 Held = dict[Pages, list[int]]
+_Key = tuple[Hashable, ...]
 
 
 @dataclass(eq=False)
 class _Node:
     parent: _Node | None = None
-    key: tuple[int, ...] = ()
+    key: _Key = ()
     length: int = 0
     pages: Held = field(default_factory=dict)
     checkpoint: Held = field(default_factory=dict)
-    children: dict[tuple[int, ...], _Node] = field(default_factory=dict)
+    children: dict[_Key, _Node] = field(default_factory=dict)
     users: int = 0
 
 
@@ -76,7 +78,7 @@ class PrefixCache:
     def recall(self, sequences: Sequence[Tokens], most: int) -> Lease:
         """Gives empty sequences all that is kept of their first `most` tokens."""
         ids = sequences[0].ids
-        path = self._path(ids, most)
+        path = self._path(sequences[0], most)
         fork = path[-1].length
         while self._partial and len(path) > 1 and not path[-1].checkpoint:
             path.pop()
@@ -134,17 +136,17 @@ class PrefixCache:
         while self._evict(self._checkpoints, self._idle):
             pass
 
-    def forget(self, ids: Sequence[int]) -> None:
+    def forget(self, sequence: Tokens) -> None:
         """Drops what is kept of these tokens, back to where others branch off or are in use."""
-        for node in reversed(self._path(ids, len(ids))):
+        for node in reversed(self._path(sequence, len(sequence.ids))):
             if node.children or node not in self._idle:
                 break
             self._drop(node)
 
-    def _path(self, ids: Sequence[int], most: int) -> list[_Node]:
+    def _path(self, sequence: Tokens, most: int) -> list[_Node]:
         path = [self._root]
         while path[-1].length + PAGE_SIZE <= most and (
-            child := path[-1].children.get(self._key(ids, path[-1]))
+            child := path[-1].children.get(self._key(sequence, path[-1]))
         ):
             path.append(child)
         return path
@@ -156,15 +158,16 @@ class PrefixCache:
         each = min(-(-pages.window // PAGE_SIZE), layout.pages_per_sequence) or 1
         return _CHECKPOINTS * layout.sequences * each * pages.nbytes
 
-    def _key(self, ids: Sequence[int], parent: _Node) -> tuple[int, ...]:
-        return tuple(ids[parent.length : parent.length + PAGE_SIZE + self._lookahead])
+    def _key(self, sequence: Tokens, parent: _Node) -> _Key:
+        start, stop = parent.length, parent.length + PAGE_SIZE + self._lookahead
+        return *sequence.ids[start:stop], *sequence.conditions.within(start, stop)
 
     def _pin(self, node: _Node) -> None:
         self._idle.pop(node, None)
         node.users += 1
 
     def _extend(self, lease: Lease) -> bool:
-        parent, key = lease.node, self._key(lease.sequences[0].ids, lease.node)
+        parent, key = lease.node, self._key(lease.sequences[0], lease.node)
         if key not in parent.children:
             at = parent.length // PAGE_SIZE
             held = {p: lease.sequences[self._owners[p]].pages[p][at : at + 1] for p in self._whole}

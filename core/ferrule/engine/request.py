@@ -6,6 +6,7 @@ from collections import deque
 
 import numpy as np
 
+from ferrule.engine.conditions import Conditions
 from ferrule.engine.drafting.drafter import Draft
 from ferrule.engine.logprobs import Logprob, logprob
 from ferrule.engine.options import GenerationOptions
@@ -24,9 +25,15 @@ class Request:
     any time. The rest belongs to whoever takes a step, who only ever adds to what a piece reads."""
 
     def __init__(
-        self, prompt: list[int], options: GenerationOptions, reply: Reply | None, context: int
+        self,
+        prompt: list[int],
+        options: GenerationOptions,
+        reply: Reply | None,
+        context: int,
+        conditions: Conditions,
     ) -> None:
         self.ids = prompt
+        self.conditions = conditions
         self.sampler = Sampler(options)
         self.caller: object = None
         self.streams = self.done = self.cancelled = False

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ferrule.engine.adapted import Adapted
 from ferrule.engine.graphs import MAX_ACTIVE, Tap, can_select, feature_graph, step_graph
 from ferrule.engine.paged import Chunk, PagedCache
 from ferrule.engine.selection import selection_inputs
@@ -23,6 +24,7 @@ class Runner:
     def __init__(self, network: Encoder, cache: PagedCache, tap: Tap | None = None) -> None:
         """With a `tap`, a step also gives its result for every token, as "tapped"."""
         self._network: Encoder | None = network
+        self._adapted = network if isinstance(network, Adapted) else None
         self.cache = cache
         self._tap = tap
         self._chunk = cache.layout.chunk
@@ -47,6 +49,8 @@ class Runner:
         sampled, given = min(most_rows, MAX_ACTIVE), None
         if select := select and rows <= sampled and self._can_select(sampled):
             most_rows, given = sampled, selection_inputs(rows, sampled)
+        if self._adapted:
+            given = {**(given or {}), **self._adapted.inputs(chunks)}
         return self.cache.run(self._plan(most_tokens, most_rows, select), chunks, given)
 
     def prepare(self, tokens: int, rows: int) -> None:
@@ -57,10 +61,12 @@ class Runner:
     def features(self, chunks: Sequence[Chunk]) -> Array:
         """Gives a row for every token."""
         tokens = bucket(sum(chunk.count for chunk in chunks), self._chunk)
-        return self.cache.run(self._feature_plan(tokens), chunks)["features"]
+        given = self._adapted.inputs(chunks) if self._adapted else None
+        return self.cache.run(self._feature_plan(tokens), chunks, given)["features"]
 
     def close(self) -> None:
-        self._network = self._tap = None  # Their weights keep the file open and mapped.
+        # Their weights keep the file open and mapped.
+        self._network = self._adapted = self._tap = None
 
     def _can_select(self, outputs: int) -> bool:
         if outputs not in self._selects:

@@ -20,17 +20,21 @@ from typing import Any
 import numpy as np
 
 from ferrule.engine.cache import PAGE_SIZE
+from ferrule.engine.conditions import Conditions
 from ferrule.engine.loop import Engine
 from ferrule.engine.options import GenerationOptions
 from ferrule.engine.paged import Tokens, first_seen
 from ferrule.engine.pages import GONE, Pages
 from ferrule.engine.request import Request
+from ferrule.engine.roster import effect
 from ferrule.engine.seat import Seat
 from ferrule.errors import InputError, OutOfMemoryError
 from ferrule.weights import Checkpoint
 from ferrule.weights.replacing import replacing
 
 _FORMAT, _VERSION = "ferrule-state", 1
+_ADAPTED = 2
+"""The version of a state made under adapters, which a reader that knows of none must refuse."""
 _HEADER = "state.json"
 _DAMAGE = zipfile.BadZipFile, zlib.error, KeyError, EOFError, ValueError, RuntimeError
 
@@ -42,13 +46,17 @@ class SavedStates:
         self._seats = engine.seats
         self._checkpoint = checkpoint
 
-    def save(self, path: str | os.PathLike[str], ids: list[int]) -> None:
+    def save(self, path: str | os.PathLike[str], ids: list[int], conditions: Conditions) -> None:
         engine, length = self._engine, self._length(ids)
         if _is_other_file(destination := _path(path)):
             raise InputError(f"{path} exists and is no saved state, so it is left as it is.")
         header = {"format": _FORMAT, "version": _VERSION, **self._identity, "tokens": ids}
+        if adapters := self._adapters(conditions):
+            header |= {"version": _ADAPTED, "adapters": adapters}
         first, again = (
-            Request(ids[: length + 1], GenerationOptions(max_tokens=1), None, length + 2)
+            Request(
+                ids[: length + 1], GenerationOptions(max_tokens=1), None, length + 2, conditions
+            )
             for _ in range(2)
         )
 
@@ -59,7 +67,7 @@ class SavedStates:
                 engine.batcher.step()
             if again.error:
                 raise again.error
-            with self._seats.borrowed(ids, length) as seat:
+            with self._seats.borrowed(ids, length, conditions) as seat:
                 if seat.sequence.cached < length and again.frugal:
                     raise OutOfMemoryError("There is no memory left to hold a copy of the state.")
                 if seat.sequence.cached < length:
@@ -72,14 +80,14 @@ class SavedStates:
         finally:
             again.cancelled = True
 
-    def restore(self, path: str | os.PathLike[str]) -> list[int]:
+    def restore(self, path: str | os.PathLike[str], conditions: Conditions) -> list[int]:
         self._engine.check()
         try:
             with zipfile.ZipFile(_path(path)) as archive:
                 with archive.open(_HEADER) as member:
                     header = json.loads(member.read(16 * self._engine.context + (1 << 24)))
-                ids = self._checked(header, path)
-                self._engine.turns.call(self._read, archive, ids, self._length(ids))
+                ids = self._checked(header, path, conditions)
+                self._engine.turns.call(self._read, archive, ids, self._length(ids), conditions)
         except InputError:
             raise
         except (OSError, *_DAMAGE) as error:
@@ -97,6 +105,12 @@ class SavedStates:
             "drafter": drafter.checkpoint and drafter.cache and _digest(drafter.checkpoint),
         }
 
+    def _adapters(self, conditions: Conditions) -> list[dict[str, Any]]:
+        return [
+            {"name": adapter.path.name, "digest": adapter.digest, "scale": scale}
+            for adapter, scale in self._engine.roster.active(conditions.scales)
+        ]
+
     def _length(self, ids: list[int]) -> int:
         """Whole pages are kept, with a token left to give logits."""
         self._engine.check()
@@ -112,10 +126,10 @@ class SavedStates:
             f"{prefixes.limit:,}, with the running sequences. Load with a larger prefix_cache."
         )
 
-    def _checked(self, header: object, path: object) -> list[int]:
+    def _checked(self, header: object, path: object, conditions: Conditions) -> list[int]:
         if not isinstance(header, dict) or header.get("format") != _FORMAT:
             raise InputError(f"{path} is no saved state.")
-        if (version := header.get("version")) != _VERSION:
+        if (version := header.get("version")) != (_ADAPTED if "adapters" in header else _VERSION):
             raise InputError(f"{path} has format version {version!r:.20}. Upgrade Ferrule.")
         if header["model"] != self._identity["model"]:
             raise InputError(f"{path} was saved from another model than {self._checkpoint.path}.")
@@ -125,6 +139,12 @@ class SavedStates:
             )
         if self._identity["drafter"] not in (None, header["drafter"]):
             raise InputError(f"{path} was saved without this drafter. Load the model as it was.")
+        then, now = header.get("adapters", []), self._adapters(conditions)
+        if _effect(then) != _effect(now):
+            raise InputError(
+                f"{path} was saved with {_described(then)}, and is being restored with "
+                f"{_described(now)}. Give the lora that it was saved with."
+            )
         return self._engine.check_prompt(header["tokens"])
 
     def _write(self, path: Path, header: Mapping[str, Any], seat: Seat) -> None:
@@ -141,10 +161,12 @@ class SavedStates:
                             scheduler.read_state(name, page * size, data)
                             member.write(data.data)
 
-    def _read(self, archive: zipfile.ZipFile, ids: list[int], length: int) -> None:
+    def _read(
+        self, archive: zipfile.ZipFile, ids: list[int], length: int, conditions: Conditions
+    ) -> None:
         """The pages are shown to other sequences only once all have proved sound."""
         self._engine.batcher.sweep()
-        with self._seats.borrowed(ids, 0) as seat:
+        with self._seats.borrowed(ids, 0, conditions) as seat:
             for sequence, pages in self._parts(seat, length):
                 own = _reserved(sequence, pages, length)
                 for name, size in pages.pools.items():
@@ -163,6 +185,19 @@ class SavedStates:
     def _parts(self, seat: Seat, length: int) -> Iterator[tuple[Tokens, Pages]]:
         for cache, sequence in zip(self._seats.caches, seat.lease.sequences, strict=True):
             yield from ((sequence, pages) for pages in cache.pages if length)
+
+
+def _effect(adapters: Any) -> tuple[tuple[str, float], ...]:
+    try:
+        return effect((str(each["digest"]), float(each["scale"])) for each in adapters)
+    except (TypeError, OverflowError):
+        raise ValueError("its adapters are malformed") from None
+
+
+def _described(adapters: list[dict[str, Any]]) -> str:
+    """With a digest, since a file that was trained further keeps its name."""
+    each = (f"{x['name']!s:.80} ({x['digest']!s:.8}) at scale {x['scale']}" for x in adapters)
+    return " and ".join(each) or "no adapter"
 
 
 def _reserved(sequence: Tokens, pages: Pages, length: int) -> list[int]:

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from ferrule.engine.conditions import PLAIN, Conditions
 from ferrule.engine.drafting.drafter import Drafter, Track
 from ferrule.engine.paged import PagedCache, Tokens
 from ferrule.engine.prefixes import Lease, PrefixCache
@@ -39,16 +40,18 @@ class Seats:
         self.prefixes = PrefixCache(self.caches, limit, drafter.lookahead)
         self._drafter = drafter
 
-    def take(self, ids: list[int], reusable: int) -> Seat:
+    def take(self, ids: list[int], reusable: int, conditions: Conditions) -> Seat:
         """With as many of the first `reusable` tokens already cached as can be."""
-        sequence, own = Tokens(ids), Tokens(ids)
+        sequence, own = Tokens(ids, conditions=conditions), Tokens(ids)
         lease = self.prefixes.recall([sequence, own][: len(self.caches)], reusable)
         own.cached = sequence.cached
         return Seat(sequence, self._drafter.follow(own), lease)
 
     @contextlib.contextmanager
-    def borrowed(self, ids: list[int], reusable: int) -> Iterator[Seat]:
-        seat = self.take(ids, reusable)
+    def borrowed(
+        self, ids: list[int], reusable: int, conditions: Conditions = PLAIN
+    ) -> Iterator[Seat]:
+        seat = self.take(ids, reusable, conditions)
         try:
             yield seat
         finally:

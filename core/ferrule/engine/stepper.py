@@ -72,7 +72,7 @@ class Stepper:
         for request in batch:
             if not request.seat:
                 most = request.reusable if request.recalls else 0
-                request.sit(self._seats.take(request.ids, most))
+                request.sit(self._seats.take(request.ids, most, request.conditions))
                 self._governor.restart()
             assert request.seat
             sequence = request.seat.sequence

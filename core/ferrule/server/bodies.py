@@ -36,7 +36,7 @@ class Body(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
 
-B = TypeVar("B", bound=Body)
+B = TypeVar("B", bound=BaseModel)
 
 
 async def read(request: Request, kind: type[B]) -> B:
@@ -65,7 +65,20 @@ def _parsed(data: bytearray, kind: type[B]) -> B:
     raise Refusal(400, message, field.partition(".")[0] or None)
 
 
-class Sampling(Body):
+class AdapterScale(Body):
+    id: int
+    scale: float = 0.0
+
+
+class Adapting(Body):
+    lora: Many[AdapterScale] | None = None
+
+    def scales(self) -> dict[int, float] | None:
+        """As in llama-server, an empty list leaves them to the server."""
+        return {entry.id: entry.scale for entry in self.lora or ()} or None
+
+
+class Sampling(Adapting):
     stream: bool | None = None
     sse_ping_interval: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
     max_completion_tokens: Count | None = None
@@ -101,7 +114,6 @@ class Sampling(Body):
     xtc_probability: Annotated[float, Field(le=0)] | None = None
     dynatemp_range: Annotated[float, Field(le=0)] | None = None
     top_n_sigma: Annotated[float, Field(le=0)] | None = None
-    lora: Annotated[Many[Any], Field(max_length=0)] | None = None
 
     def options(self) -> dict[str, Any]:
         """The generation options that it sets. None leaves one to the server."""
@@ -113,6 +125,7 @@ class Sampling(Body):
             "max_tokens": _given(
                 self.max_completion_tokens, self.max_output_tokens, self.max_tokens, self.n_predict
             ),
+            "lora": self.scales(),
             "stop": self.stop_sequences if self.stop is None else self.stop,
             "seed": None if self.seed in (None, -1) else (self.seed or 0) % 2**64,
             "repeat_last_n": 2**32 if self.repeat_last_n == -1 else self.repeat_last_n,

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import base64
 import contextlib
+import os
 from collections.abc import AsyncIterator
 from typing import Annotated, Any, Literal
 
 from anyio.from_thread import check_cancelled
 from fastapi import APIRouter, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from pydantic import Field
+from pydantic import Field, RootModel
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import JSONResponse
 
@@ -20,7 +21,7 @@ from ferrule.server.answers import Answer
 from ferrule.server.anthropic_answer import MessagesDialect
 from ferrule.server.anthropic_body import MessagesBody
 from ferrule.server.attended import Attended
-from ferrule.server.bodies import Body, Many, read
+from ferrule.server.bodies import AdapterScale, Adapting, Body, Many, read
 from ferrule.server.completions import NativeBody, NativeDialect, TextBody, TextDialect
 from ferrule.server.gate import HEALTH
 from ferrule.server.openai_chat import ChatBody, ChatDialect
@@ -46,7 +47,7 @@ class Detokenize(Body):
     tokens: Many[int]
 
 
-class Embed(Body):
+class Embed(Adapting):
     input: (
         str | Many[int] | Annotated[Many[str] | Many[Many[int]], Field(max_length=MAX_EMBEDDINGS)]
     )
@@ -54,8 +55,12 @@ class Embed(Body):
     dimensions: None = None
 
 
-class SlotFile(Body):
+class SlotFile(Adapting):
     filename: str
+
+
+class AdapterScales(RootModel[Many[AdapterScale]]):
+    pass
 
 
 def routes(service: Service) -> APIRouter:
@@ -121,6 +126,29 @@ async def metrics(request: Request) -> Response:
     return Response(text, media_type=CONTENT_TYPE_LATEST)
 
 
+@router.get("/lora-adapters")
+async def adapters(request: Request) -> Response:
+    service = _service(request)
+    entries = [
+        {
+            "id": id,
+            "path": os.fsencode(adapter.path).decode(errors="replace"),
+            "scale": service.scales[id],
+            "task_name": adapter.task_name,
+            "prompt_prefix": adapter.prompt_prefix,
+        }
+        for id, adapter in enumerate(service.engine.roster.adapters)
+    ]
+    return JSONResponse(entries)
+
+
+@router.post("/lora-adapters")
+async def scale_adapters(request: Request) -> Response:
+    service, body = _service(request), await read(request, AdapterScales)
+    service.scales = service.engine.roster.conditions({x.id: x.scale for x in body.root}).scales
+    return JSONResponse({"success": True})
+
+
 @router.get("/slots")
 async def slots(request: Request) -> Response:
     return JSONResponse(_service(request).slots.describe())
@@ -132,8 +160,12 @@ async def slot_action(request: Request, id: str, action: str = "") -> Response:
     slots, slot = service.slots, service.slots.named(id)
     if action == "erase":
         counts = await service.aside(slots.erase, slot)
-    elif act := {"save": slots.save, "restore": slots.restore}.get(action):
-        counts = await service.aside(act, slot, (await read(request, SlotFile)).filename)
+    elif action == "save":
+        counts = await service.aside(slots.save, slot, (await read(request, SlotFile)).filename)
+    elif action == "restore":
+        body = await read(request, SlotFile)
+        scales = body.scales() or service.scales
+        counts = await service.aside(slots.restore, slot, body.filename, scales)
     else:
         raise Refusal(400, "action must be save, restore or erase.", "action")
     return JSONResponse({"id_slot": slot.id} | counts)
@@ -218,6 +250,7 @@ async def embeddings(request: Request) -> Response:
 
     def answer() -> Response:
         ids = [encoded(index, text) for index, text in enumerate(texts)]
+        vectors = service.model._embed(ids, check_cancelled, body.scales() or service.scales)
         data = [
             {
                 "object": "embedding",
@@ -226,7 +259,7 @@ async def embeddings(request: Request) -> Response:
                 if body.encoding_format == "base64"
                 else vector.tolist(),
             }
-            for index, vector in enumerate(service.model._embed(ids, check_cancelled))
+            for index, vector in enumerate(vectors)
         ]
         usage = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(map(len, ids)))
         return JSONResponse(

@@ -55,6 +55,8 @@ class Service:
         self.started = int(time.time())
         self.metrics = Metrics(self.engine, lambda: len(self.pump))
         self.slots = Slots(model, settings.slot_save_path)
+        self.scales = self.engine.roster.conditions(None).scales
+        """Of the adapters, for a request that gives none."""
         self._aside = anyio.CapacityLimiter(2)
         if settings.chat_template is not None:
             self.intake.use_template(settings.chat_template)
@@ -70,7 +72,7 @@ class Service:
         }
         if options.get("grammar") == "":  # As llama-server's clients say that they want none.
             del options["grammar"]
-        parsed = self.intake.options(defaults | options)
+        parsed = self.intake.options(defaults | {"lora": self.scales} | options)
         if isinstance(prompt, Chat):
             if prompt.messages and prompt.messages[-1].get("role") == "assistant":
                 raise InputError("The last of the messages cannot be the assistant's.")

@@ -7,7 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ferrule.engine.conditions import PLAIN, Conditions
 from ferrule.engine.model import Model
+from ferrule.engine.options import Scales
+from ferrule.engine.paged import Tokens
 from ferrule.engine.request import Request
 from ferrule.server.refusals import Refusal
 
@@ -22,6 +25,7 @@ class Slot:
     request: Request | None = None
     """While it runs."""
     used: float = 0.0
+    conditions: Conditions = PLAIN
 
 
 class Slots:
@@ -53,22 +57,25 @@ class Slots:
         slots = self._slots
         slot = min(slots, key=lambda x: x.used) if id is None or id < 0 else slots[id % len(slots)]
         slot.ids, slot.request, slot.used = request.ids, request, time.monotonic()
+        slot.conditions = request.conditions
 
     def save(self, slot: Slot, name: str) -> dict[str, Any]:
-        path, ids = self._path(name), list(slot.ids)
+        path, ids, scales = self._path(name), list(slot.ids), slot.conditions.scales
         if not ids:
             raise Refusal(400, f"Slot {slot.id} is empty, so there is nothing to save.", "id_slot")
-        self._model.save_state(path, ids)
+        self._model.save_state(path, ids, lora=scales)
         return {"filename": name, "n_saved": len(ids), "n_written": path.stat().st_size}
 
-    def restore(self, slot: Slot, name: str) -> dict[str, Any]:
-        ids = self._model.restore_state(path := self._path(name))
+    def restore(self, slot: Slot, name: str, lora: Scales) -> dict[str, Any]:
+        ids = self._model.restore_state(path := self._path(name), lora=lora)
+        slot.conditions = self._engine.roster.conditions(lora)
         slot.ids, slot.request, slot.used = ids, None, time.monotonic()
         return {"filename": name, "n_restored": len(ids), "n_read": path.stat().st_size}
 
     def erase(self, slot: Slot) -> dict[str, Any]:
         ids, slot.ids, slot.request, slot.used = list(slot.ids), [], None, 0.0
-        self._engine.turns.call(self._engine.seats.prefixes.forget, ids)
+        sequence = Tokens(ids, conditions=slot.conditions)
+        self._engine.turns.call(self._engine.seats.prefixes.forget, sequence)
         return {"n_erased": len(ids)}
 
     def _path(self, name: str) -> Path:

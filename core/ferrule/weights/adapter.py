@@ -122,9 +122,8 @@ def check_adapter(adapter: Adapter, base: Checkpoint) -> Adapter:
         matrix = base.tensors.get(name) or (base.tensors.get(TABLE) if name == HEAD else None)
         if matrix is None:
             raise ModelError(f"{path} adapts {name}, which {base.path} does not have. {cure}")
-        if len(matrix.shape) < 2:
-            raise ModelError(f"{path} adapts {name}, which is no matrix in {base.path}. {cure}")
-        (*stack, rows, columns), rank = matrix.shape, max(b.shape[-1], 1)
+        shape = matrix.shape if matrix.shape[1:] else (1, *matrix.shape)
+        (*stack, rows, columns), rank = shape, max(b.shape[-1], 1)
         wanted = (*stack, rank, columns), (*stack, rows, rank)
         if name == TABLE:
             wanted = (rows, rank), (columns, rank)

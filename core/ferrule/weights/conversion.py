@@ -49,6 +49,8 @@ def read_config(folder: Path) -> tuple[Settings, Layout]:
     if not (folder / CONFIG).exists():
         files = sorted(folder.glob("*.gguf"))
         advice = f"For a GGUF, name the file, such as {files[0]}." if files else ""
+        if (folder / "adapter_config.json").exists():
+            advice = "It is a PEFT adapter: load its base model, and give the folder as lora."
         raise ModelError(f"{folder} has no {CONFIG}, so it is not a model. {advice}".strip())
     config = read_settings(folder / CONFIG)
     layout: Layout | None = _LAYOUTS.get(str(config.get("model_type")))

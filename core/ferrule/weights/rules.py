@@ -108,14 +108,14 @@ class Either:
     """The first list of rules that finds a tensor, or else the last."""
 
     def __init__(self, *choices: Sequence[Rule]) -> None:
-        self._choices = [Under("", "", rules) for rules in choices]
+        self.choices = [Under("", "", rules) for rules in choices]
 
     def found(self, shelf: Shelf) -> bool:
-        return any(choice.found(shelf) for choice in self._choices)
+        return any(choice.found(shelf) for choice in self.choices)
 
     def apply(self, shelf: Shelf) -> Iterator[SourceTensor]:
-        found = (choice for choice in self._choices if choice.found(shelf))
-        return next(found, self._choices[-1]).apply(shelf)
+        found = (choice for choice in self.choices if choice.found(shelf))
+        return next(found, self.choices[-1]).apply(shelf)
 
 
 class Ignored:

@@ -42,13 +42,13 @@ def read_safetensors(folder: Path) -> dict[str, Weight]:
         path = folder / name
         if not path.exists():
             raise ModelError(f"{folder} is missing its weights file {name}. Fetch it again.")
-        for weight in _read_file(path):
+        for weight in read_file(path):
             if weights.setdefault(weight.name, weight) is not weight:
                 raise ModelError(f"{path} repeats tensor {weight.name} of another shard.")
     return weights
 
 
-def _read_file(path: Path) -> list[Weight]:
+def read_file(path: Path) -> list[Weight]:
     data = map_file(path)
     try:
         with safe_open(path, framework="numpy") as file:

@@ -13,6 +13,7 @@ from pathlib import Path
 from types import MappingProxyType
 
 from ferrule.errors import InputError, ModelError
+from ferrule.weights.adapter import Adapter, read_adapter
 from ferrule.weights.checkpoint import Checkpoint
 from ferrule.weights.gguf_file import open_gguf
 from ferrule.weights.mapping import expand_path, unreadable
@@ -34,6 +35,26 @@ def open_checkpoint(
     origin = Origin(_find, os.fspath(source), quantize)
     tensors = {name: origin.mark(weight) for name, weight in found.tensors.items()}
     return replace(found, tensors=MappingProxyType(tensors))
+
+
+def open_adapter(source: str | os.PathLike[str], base: Checkpoint) -> Adapter:
+    """Opens a GGUF adapter or a PEFT folder, and checks it against `base`."""
+    path = expand_path(source)
+    try:
+        if path.is_dir():
+            from ferrule.weights.peft import read_peft
+
+            return read_peft(path, base)
+        if not path.exists():
+            raise ModelError(
+                f"Cannot open the adapter {path}: no such file or folder. Give a GGUF adapter, "
+                "or a PEFT folder."
+            )
+        if path.suffix in (".safetensors", ".json"):
+            raise ModelError(f"{path} is only part of an adapter. Name its folder, {path.parent}.")
+        return read_adapter(path, base)
+    except OSError as error:
+        raise unreadable(Path(error.filename or path), error) from error
 
 
 def _find(source: str | os.PathLike[str], quantize: str | None, progress: bool) -> Checkpoint:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ferrule.cli import flags
 from ferrule.cli.terminal import size
+from ferrule.engine.adapted import roster_of
 from ferrule.engine.fit import Fit
 from ferrule.engine.room import headroom, margin, spare
 from ferrule.plugin import Need
@@ -20,6 +21,10 @@ def facts(fitted: Fit) -> list[tuple[str, str]]:
         outcome = f"{fitted.problem} The nearest is {chosen}" if chosen else fitted.problem
     return [
         ("context", f"{fitted.choice.context:,} tokens{each}, cached in {options.kv_type}"),
+        *(
+            (f"adapter {id}", f"{adapter.path}, {size(adapter.nbytes)}, at scale {adapter.scale:g}")
+            for id, adapter in enumerate(roster_of(fitted.network).adapters)
+        ),
         ("fit", outcome if options.fit else "off"),
     ]
 

@@ -138,11 +138,15 @@ class _Endpoints:
             parts.append(message.get("body", b""))
             return message
 
-        headers = request.headers
+        headers, listed = request.headers, request.scope["path"] == "/lora-adapters"
         if int(headers.get("content-length", 0)) or "transfer-encoding" in headers:
-            name = (await read(Request(request.scope, recording), Addressed)).model or name
+            recorded = Request(request.scope, recording)
+            if listed:
+                await read(recorded, of_one_model.AdapterScales)
+            else:
+                name = (await read(recorded, Addressed)).model or name
         if not name:
-            where = "as ?model=" if request.method == "GET" else "in the body's model"
+            where = "as ?model=" if request.method == "GET" or listed else "in the body's model"
             raise Refusal(400, f"Name a model {where}. GET /models lists them.", "model")
         if name not in self._catalog:
             raise Refusal(404, f"There is no model {name!r:.200}. GET /models lists them.", "model")
