@@ -7,6 +7,7 @@ from ferrule.cli.conformance import conformance
 from ferrule.cli.convert import convert
 from ferrule.cli.devices import devices
 from ferrule.cli.explain import explain
+from ferrule.cli.finetune import finetune
 from ferrule.cli.inspect import inspect
 from ferrule.cli.new_backend import new_backend
 from ferrule.cli.perplexity import perplexity
@@ -28,6 +29,7 @@ COMMANDS = (
     devices,
     inspect,
     convert,
+    finetune,
     bench,
     perplexity,
     explain,

@@ -1,6 +1,7 @@
 """A conversation to token ids, through the model's own chat template."""
 
 from collections.abc import Mapping, Sequence
+from datetime import datetime
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -26,8 +27,14 @@ class ChatTemplate:
     """The template in a model's metadata. It is read and compiled on first use."""
 
     def __init__(
-        self, metadata: Mapping[str, Any], tokenizer: Tokenizer, context: int | None = None
+        self,
+        metadata: Mapping[str, Any],
+        tokenizer: Tokenizer,
+        context: int | None = None,
+        now: datetime | None = None,
     ) -> None:
+        """`now` stops the clock of a template that writes the date."""
+        self._clock = {"strftime_now": now.strftime} if now else {}
         self._context = context
         self._metadata = metadata
         self._tokenizer = tokenizer
@@ -41,7 +48,17 @@ class ChatTemplate:
         **variables: Any,
     ) -> list[int]:
         """The prompt for `messages`. Only the template can write a marker; theirs stay text."""
-        quoter, tokenizer = self._quoter, self._tokenizer
+        return self.ids(self.render(messages, add_generation_prompt, **variables))
+
+    def render(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        /,
+        add_generation_prompt: bool = True,
+        **variables: Any,
+    ) -> str:
+        """The prompt's text, with stand-ins for the markers that the messages quote."""
+        quoter = self._quoter
         if "messages" in variables:
             raise InputError('A template variable cannot be named "messages".')
         tools = variables.pop("tools", None)
@@ -55,9 +72,17 @@ class ChatTemplate:
         except RecursionError:
             raise InputError("The messages contain themselves, or are nested too deeply.") from None
         defaults = {"add_generation_prompt": add_generation_prompt, **self._defaults}
-        parts = tokenizer.marker_pattern.split(self._prompt(form.template, defaults, hidden))
-        ids = tokenizer.encode_parts(list(map(quoter.restore, parts)), self._context)
+        return self._prompt(form.template, defaults | self._clock, hidden)
+
+    def ids(self, rendered: str) -> list[int]:
+        tokenizer = self._tokenizer
+        parts = tokenizer.marker_pattern.split(rendered)
+        ids = tokenizer.encode_parts(list(map(self._quoter.restore, parts)), self._context)
         return tokenizer.with_bos(ids)
+
+    def quoted(self, text: str) -> str:
+        """A message's text as `render` has it."""
+        return str(self._quoter.hide(text, "A message"))
 
     @cached_property
     def _quoter(self) -> Quoter:

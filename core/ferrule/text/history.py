@@ -24,7 +24,7 @@ def arranged(messages: list[Message], tools: list[Tool], form: Format) -> list[M
     if not form.native:
         messages = _in_words(messages, tools)
     elif form.calls.single:
-        messages = list(_one_call_each(messages))
+        messages = list(one_call_each(messages))
     for message in messages:
         if form.calls.trigger == "[TOOL_CALLS]":
             _shorten_ids(message)
@@ -52,7 +52,7 @@ def _shorten_ids(message: Message) -> None:
             holder[key] = short_id(holder[key].encode(errors="replace"))
 
 
-def _one_call_each(messages: list[Message]) -> Iterator[Message]:
+def one_call_each(messages: list[Message]) -> Iterator[Message]:
     """Splits a message with several calls, and puts each result behind its own call."""
     waiting: list[Message] = []
     results: list[Message] = []

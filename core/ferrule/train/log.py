@@ -1,0 +1,70 @@
+"""The loss log: a CSV file with a row for each step, which also marks the output as in use."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+from collections.abc import Iterable, Iterator
+from dataclasses import astuple, fields
+from pathlib import Path
+from typing import BinaryIO
+
+from ferrule.errors import InputError
+from ferrule.train.results import Step
+
+
+class Log:
+    def __init__(self, path: Path, file: BinaryIO) -> None:
+        self._path, self._file = path, file
+
+    def restart(self, history: Iterable[Step]) -> None:
+        """A killed run's log is ahead of its checkpoint, so it is written anew from that."""
+        with _writing(self._path):
+            self._file.truncate(0)
+        header = ",".join(field.name for field in fields(Step))
+        self._write("".join([header, "\n", *map(_row, history)]))
+
+    def add(self, step: Step) -> None:
+        self._write(_row(step))
+
+    def _write(self, text: str) -> None:
+        with _writing(self._path):
+            self._file.write(text.encode())
+            self._file.flush()
+
+
+@contextlib.contextmanager
+def open_log(path: Path) -> Iterator[Log]:
+    """What the file holds stays until `restart`, so a run that is refused changes nothing."""
+    with _writing(path):
+        file = path.open("ab")
+    try:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(
+                f"Another run is writing {path}. Wait for it, or choose another out."
+            ) from None
+        except OSError:
+            pass  # Some network file systems have no locks.
+        try:
+            yield Log(path, file)
+        finally:
+            with contextlib.suppress(OSError):
+                if not path.stat().st_size:
+                    path.unlink()
+    finally:
+        with contextlib.suppress(OSError):  # A write that failed has been reported already.
+            file.close()
+
+
+def _row(step: Step) -> str:
+    return ",".join("" if value is None else repr(value) for value in astuple(step)) + "\n"
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from None

@@ -1,0 +1,95 @@
+"""A run's checkpoint file: a GGUF of the parameters and moments, with the rest as JSON."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple, dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from ferrule.errors import InputError, ModelError
+from ferrule.ir.weight import Weight
+from ferrule.train.results import Step
+from ferrule.weights import gguf_writer, read_metadata
+from ferrule.weights.gguf_file import open_gguf
+from ferrule.weights.replacing import replacing
+
+_TYPE, _VERSION = "ferrule-checkpoint", 1
+_RESTART = "Start again with overwrite, or choose another out."
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    identity: Mapping[str, Any]
+    """The model, data and options, as `identity.describe` gives them."""
+    started: datetime
+    """Templates may write the date, and must go on writing this one."""
+    steps: int
+    """Of the whole run."""
+    history: Sequence[Step]
+    state: Mapping[str, Weight]
+
+    @property
+    def finished(self) -> bool:
+        return len(self.history) == self.steps
+
+
+def write_snapshot(path: Path, snapshot: Snapshot) -> None:
+    state = snapshot.state
+    run = json.dumps(
+        {
+            "identity": snapshot.identity,
+            "started": snapshot.started.isoformat(),
+            "steps": snapshot.steps,
+            "history": [astuple(step) for step in snapshot.history],
+        }
+    )
+    metadata = {
+        "general.type": _TYPE,
+        "checkpoint.version": _VERSION,
+        "checkpoint.run": run,
+        "checkpoint.sha256": _digest(run, state),
+    }
+    entries = [(name, weight.shape, weight.dtype.gguf_id) for name, weight in state.items()]
+    header = gguf_writer.header(metadata, entries)
+    with replacing(path, len(header) + sum(weight.nbytes for weight in state.values())) as file:
+        file.write(header)
+        for weight in state.values():
+            file.write(weight.data.data)
+            file.write(gguf_writer.padding(weight.nbytes))
+
+
+def read_snapshot(path: Path) -> Snapshot:
+    damaged = InputError(f"{path} is damaged, or is no checkpoint of Ferrule's. {_RESTART}")
+    try:
+        # The version comes first: a later one may have tensors of types that are unknown here.
+        metadata = read_metadata(path)
+        version, run = metadata.get("checkpoint.version"), metadata.get("checkpoint.run")
+        if metadata.get("general.type") != _TYPE or not isinstance(version, int):
+            raise damaged
+        if version > _VERSION:
+            raise InputError(
+                f"{path} has format version {version}, and this Ferrule reads up to {_VERSION}. "
+                "Upgrade Ferrule to resume it."
+            )
+        state = open_gguf(path).tensors
+    except ModelError as error:
+        if isinstance(error.__cause__, OSError):
+            raise InputError(str(error)) from None
+        raise damaged from error
+    if not isinstance(run, str) or metadata.get("checkpoint.sha256") != _digest(run, state):
+        raise damaged
+    found = json.loads(run)
+    started, history = datetime.fromisoformat(found["started"]), found["history"]
+    return Snapshot(found["identity"], started, found["steps"], [Step(*r) for r in history], state)
+
+
+def _digest(run: str, state: Mapping[str, Weight]) -> str:
+    digest = hashlib.sha256(run.encode(errors="replace"))
+    for name, weight in sorted(state.items()):
+        digest.update(json.dumps([name, weight.dtype.name, weight.shape]).encode())
+        digest.update(weight.data.data)
+    return digest.hexdigest()
