@@ -186,6 +186,8 @@ def test_a_long_conversation_is_refused_with_the_cure():
         dataset(lines, context=30)
     with pytest.raises(ContextError, match=r"data\[1\]: It runs 45 tokens.*micro_batch is 44"):
         dataset(lines, micro_batch=44)
+    with pytest.raises(ContextError, match=r"data\[0\]: .* about 1,000,0\d\d tokens"):
+        dataset([{"prompt": "ab " * 333_333, "response": "c"}])
     assert dataset(lines, context=46, micro_batch=45)
 
 

@@ -77,10 +77,10 @@ class _Encoder:
     ) -> None:
         self._options = options
         self._tokenizer = Tokenizer(metadata)
-        self._turns = Turns(metadata, self._tokenizer, now)
         trained = metadata.get(f"{metadata.get('general.architecture')}.context_length")
         usual = min(_CONTEXT, trained) if isinstance(trained, int) and trained > 3 else _CONTEXT
         self._context = options.context or usual
+        self._turns = Turns(metadata, self._tokenizer, self._context, now)
 
     def windows(self, text: str) -> Iterator[Example]:
         """Each starts as a prompt does, then repeats one token, so that all are scored once."""

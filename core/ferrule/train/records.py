@@ -105,6 +105,10 @@ def _lines(path: Path) -> Iterator[tuple[str, object]]:
 
 
 def _parsed(line: str) -> object:
+    if line.strip() == "[" or line.lstrip().startswith("[{"):
+        raise InputError(
+            "It starts a JSON array, and each line must hold one object. `jq -c '.[]'` converts it."
+        )
     try:
         line.encode()
         return json.loads(line, object_pairs_hook=_unrepeated)

@@ -29,9 +29,11 @@ class Turn(NamedTuple):
 
 
 class Turns:
-    def __init__(self, metadata: Mapping[str, Any], tokenizer: Tokenizer, now: datetime) -> None:
+    def __init__(
+        self, metadata: Mapping[str, Any], tokenizer: Tokenizer, context: int, now: datetime
+    ) -> None:
         self._tokenizer = tokenizer
-        self._template = ChatTemplate(metadata, tokenizer, now=now)
+        self._template = ChatTemplate(metadata, tokenizer, context, now)
         self._templated = bool(str(metadata.get(TEMPLATE, "")).strip())
         self._formats = [choose_format(metadata, tools, tokenizer.added) for tools in (False, True)]
         self._ends = {t for t, token in tokenizer.markers.items() if token in tokenizer.end_tokens}
