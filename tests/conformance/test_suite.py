@@ -73,6 +73,12 @@ def test_each_product_has_each_type_at_each_limit(nodes, name):
     assert met >= set(itertools.product({*WEIGHT_TYPES} - {*RARE_TYPES}, (1, 16, 300)))
 
 
+def test_each_op_with_a_gradient_has_cases_with_and_without_recomputation():
+    met = {(x.name.split("/")[1], x.name.split("/")[-1]) for x in select(match="^gradient/")}
+    declared = [name for name, op in OPS.items() if op.backward]
+    assert met == set(itertools.product(declared, ("recomputed", "not_recomputed")))
+
+
 def test_each_rare_type_is_decoded_and_meets_one_token_and_many(nodes):
     assert {node.inputs[0].dtype for node in nodes["cast"]} >= set(RARE_TYPES)
     met = {(node.inputs[1].dtype, node.inputs[0].type.bounds[0]) for node in nodes["matmul"]}
@@ -105,7 +111,9 @@ def test_a_pairwise_selection_has_every_pair(sizes):
 def test_names_are_unique_and_need_no_quoting():
     names = [case.name for case in select(full=True)]
     assert len(set(names)) == len(names) > sum(1 for _ in ops.FAMILIES)
-    assert all(re.fullmatch(r"(contract|op|graph|model)(/[\w-]+)+", name) for name in names)
+    assert all(
+        re.fullmatch(r"(contract|op|gradient|graph|model)(/[\w-]+)+", name) for name in names
+    )
 
 
 def test_a_case_of_the_whole_matrix_runs_when_it_is_named():

@@ -57,6 +57,17 @@ def expert_sum(call, x, ids, weights, w):
     return (by_expert(call, x, ids, w) * weights[..., None]).sum(1)
 
 
+def matmul_transposed(call, x, w):
+    """Each side is scaled by a power of two, and rounded along the sum."""
+    dtype = call.inputs[-1].dtype
+    if dtype is not ir.F16 and not dtype.quantized:
+        return x @ w
+    x, columns = (np.pad(a, [(0, 0)] * (a.ndim - 1) + [(0, -len(w) % 32)]) for a in (x, w.T))
+    of_x, of_w = (2.0 ** (np.frexp(a)[1] - 14) for a in (abs(x).max(-1)[..., None], abs(w).max()))
+    rounded = int8 if dtype.quantized else half
+    return (rounded(x / of_x) * of_x) @ (rounded(columns / of_w) * of_w).T
+
+
 def sigmoid(x):
     return 1 / (1 + exp(None, -x))
 
@@ -186,6 +197,7 @@ LIBERAL = Interpreted(
         "delta_net": chunked_delta_net,
         **dict.fromkeys(("sin", "cos"), in_turns),
         "matmul": matmul,
+        "matmul_transposed": matmul_transposed,
         "exp": exp,
         "reduce_sum": reduce_sum,
         "cache_write": store(1),
@@ -197,8 +209,8 @@ LIBERAL = Interpreted(
 @pytest.mark.parametrize(
     ("full", "match"),
     [
-        pytest.param(False, r"^(op(?!.*limit300)|model|graph)", id="small"),
-        pytest.param(True, "^(op|model|graph)", marks=pytest.mark.slow, id="full"),
+        pytest.param(False, r"^(op(?!.*limit300)|gradient|model|graph)", id="small"),
+        pytest.param(True, "^(op|gradient|model|graph)", marks=pytest.mark.slow, id="full"),
     ],
 )
 def test_every_allowed_rounding_passes(full, match):

@@ -10,6 +10,11 @@ import numpy as np
 from ferrule import ir
 from ferrule.conformance.draws import layer_stack, normal
 from ferrule.ir.ops import fused
+from ferrule.ir.ops.delta_gradient import delta_rule_gradient
+from ferrule.ir.ops.experts import expert_transposed
+from ferrule.ir.ops.losses import cross_entropy
+from ferrule.ir.ops.products import matmul_transposed, outer_sum
+from ferrule.ir.ops.spans import span_attention, span_attention_gradient
 from tests.ir.weights import gguf_values
 
 LIMIT = 9
@@ -443,3 +448,78 @@ def causal_attention(make):
             ir.sink_attention(*arguments, sinks, scale=0.4, window=window),
             mixed / (total + np.exp(s)[:, None]),
         )
+
+
+@case
+def transposed_products(make):
+    (x, a), (w, b), (z, c) = (
+        make.floats(TOKENS, 2, 6),
+        make.constant(6, 4),
+        make.floats(TOKENS, 2, 4),
+    )
+    yield matmul_transposed(x, w), np.einsum("tsn,nk->tsk", a, b)
+    yield outer_sum(x, z), np.einsum("tsn,tsk->nk", a, c)
+    (ids, at), (stack, s) = make.ints(TOKENS, 2, low=0, high=3), make.constant(3, 6, 4)
+    yield expert_transposed(x, ids, stack), np.einsum("tsn,tsnk->tsk", a, s[at])
+    shared, a = make.floats(TOKENS, 1, 6)
+    yield expert_transposed(shared, ids, stack), np.einsum("tn,tsnk->tsk", a[:, 0], s[at])
+
+
+@case
+def losses(make):
+    (logits, a), (targets, at) = make.floats(TOKENS, 11), make.ints(TOKENS, low=-1, high=13)
+    slopes, loss = cross_entropy.apply([logits, targets], {})
+    total, wanted = np.exp(a).sum(1), at[:, None] == np.arange(11)
+    yield slopes, np.exp(a) / total[:, None] - wanted
+    yield loss, np.log(total) - (a * wanted).sum(1)
+
+
+def _slopes(function, arrays, dy):
+    """The gradient of the sum of `function(*arrays) * dy`, exact by a complex step."""
+    for which, array in enumerate(arrays):
+        slopes = np.zeros(array.shape)
+        for at in np.ndindex(array.shape):
+            moved = [x.astype(complex) for x in arrays]
+            moved[which][at] += 1e-30j
+            slopes[at] = (function(*moved) * dy).sum().imag * 1e30
+        yield slopes
+
+
+@case
+def attention_over_spans(make):
+    def attend(q, k, v):
+        weights = np.exp(np.einsum("thd,khd->thk", q, k.repeat(2, 1)) * 0.4) * seen[:, None]
+        total = weights.sum(-1, keepdims=True) + sum(np.exp(s)[:, None] for _, s in sinks)
+        return np.einsum("thk,khd->thd", weights / np.where(total, total, 1), v.repeat(2, 1))
+
+    heads, arrays = zip(*(make.floats(TOKENS, *s) for s in ((4, 3), (2, 3), (2, 2))), strict=True)
+    (rows, at), (dy, d) = make.given([TOKENS], np.arange(make.length)), make.floats(TOKENS, 4, 2)
+    (firsts, first), (ends, end) = make.ints(TOKENS), make.ints(TOKENS, low=0, high=12)
+    seen = (first[:, None] <= at) & (at < end[:, None])
+    for sinks in ([], [make.given([4], np.array([0.5, -np.inf, 3, -2]))]):
+        inputs = *heads, rows, firsts, ends, *(x for x, _ in sinks)
+        yield span_attention(*inputs, scale=0.4), attend(*arrays)
+        found = span_attention_gradient.apply([dy, *inputs], {"scale": 0.4})
+        yield from zip(found, _slopes(attend, arrays, d), strict=True)
+
+
+@case
+def gradient_of_the_delta_rule(make):
+    def recur(q, k, v, logs, strength):
+        state, y = np.zeros((2, 3, 2), complex), np.zeros_like(v)
+        for t, position in enumerate(at):
+            state = state * np.exp(logs[t, :, None, None]) * (position > 0)
+            missed = v[t] - np.einsum("hk,hkv->hv", k[t], state)
+            state = state + np.einsum("hk,h,hv->hkv", k[t], strength[t], missed)
+            y[t] = np.einsum("hk,hkv->hv", q[t], state)
+        return y
+
+    def uniform(low, *shape):
+        return make.given([TOKENS, *shape], make.rng.uniform(low, 0.9, (make.length, *shape)))
+
+    rows, _ = make.given([TOKENS], np.arange(make.length))
+    positions, at = make.given([TOKENS], np.arange(make.length) % 6)
+    drawn = [*(uniform(-0.9, 2, width) for width in (2, 3, 3, 2)), uniform(0.1, 2), uniform(0, 2)]
+    (dy, *inputs), (d, q, k, v, decay, strength) = zip(*drawn, strict=True)
+    found = delta_rule_gradient.apply([dy, rows, positions, *inputs], {})
+    yield from zip(found, _slopes(recur, (q, k, v, np.log(decay), strength), d), strict=True)

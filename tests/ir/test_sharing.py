@@ -17,6 +17,8 @@ from tests.ir.paged_batch import BATCHES
 from tests.ir.test_ops import on_primitives
 from tests.ir.weights import gguf_values
 
+WHOLE = {"scan", "route", "cross_entropy"}
+
 
 def test_every_way_of_every_op_gives_the_whole_result():
     cases = [(case.graph, case.inputs) for name in CASES for case in [make_case(name, 9)]]
@@ -34,12 +36,12 @@ def test_every_way_of_every_op_gives_the_whole_result():
             for way in node.op.ways(*node.inputs, **node.attrs):
                 if check_way(node, way, values):
                     tried.add(node.op.name)
-    assert tried == {name for name, op in OPS.items() if op.evaluate} - {"scan", "route"}
+    assert tried == {name for name, op in OPS.items() if op.evaluate} - WHOLE
 
 
 def check_way(node, way, values):
     """An updated state stays cut as it was."""
-    outputs = zip(node.outputs[::-1], (way.output, way.inputs[0]), strict=False)
+    outputs = [(y, way.inputs[0] if y.pool else way.output) for y in node.outputs[::-1]]
     axes = [(values[x], axis) for x, axis in (*zip(node.inputs, way.inputs, strict=True), *outputs)]
     count = math.gcd(*(array.shape[axis] for array, axis in axes if axis is not None))
     if count < 2:

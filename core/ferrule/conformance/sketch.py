@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -61,10 +61,10 @@ class Sketch:
         self._pools[name] = normal(self.rng, length if isinstance(first, Dim) else first, *rest)
         return ir.state(name, (first, *rest), dtype)
 
-    def trial(self, *results: Tensor) -> Trial:
+    def trial(self, *results: Tensor, lengths: Sequence[int] = ()) -> Trial:
         outputs = {f"out{i}": x for i, x in enumerate(results) if not x.pool}
         graph = ir.Graph(outputs, [x for x in results if x.pool])
-        lengths = LENGTHS[self.tokens.limit] if self.tokens in graph.dims else (0, 0)
+        lengths = lengths or (LENGTHS[self.tokens.limit] if self.tokens in graph.dims else (0, 0))
         steps = [(graph, self._inputs(graph, length)) for length in lengths]
         return Trial(steps, self._pools)
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 import functools
 import re
 
-from ferrule.conformance import contract, graphs, models, ops
+from ferrule.conformance import contract, gradients, graphs, models, ops
 from ferrule.conformance.case import Case
 from ferrule.errors import InputError
 
 
 @functools.cache
 def _cases() -> tuple[Case, ...]:
-    families = *ops.FAMILIES, *models.FAMILIES
+    families = *ops.FAMILIES, *gradients.FAMILIES, *models.FAMILIES
     generated = [case for family in families for case in family.cases()]
     return *contract.CASES, *generated, *graphs.CASES
 

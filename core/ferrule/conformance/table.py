@@ -56,7 +56,7 @@ def page(reports: Mapping[str, Report]) -> str:
         )
         return [f"`{title}`", *map(_cell, chosen)]
 
-    weighted = r"op/(\w*matmul\w*|\w+_glu|expert_sum|gather|cast)/(.*[/x])?"
+    weighted = r"op/(\w*matmul\w*|\w+_glu|expert_sum|expert_transposed|gather|cast)/(.*[/x])?"
     return _PAGE.format(
         backends=" ".join(reports),
         ops=_table(["Op", *reports], (row(name, f"op/{name}/") for name in sorted(OPS))),
