@@ -36,6 +36,10 @@ HYBRID = (
     r"|expert_matmul/(f32-5x2|mxfp4-5x2)|expert_sum/bf16-5x2|causal_conv/33x8"
     r"|delta_net/2x80x5|sink_attention/q4_0-width64)"
 )
+TRAINING = (
+    r"op/(matmul_transposed/(f16-9x769|f32-1x1)|expert_transposed/mxfp4|outer_sum/(16x130|batches)"
+    r"|span_attention(_gradient)?/1x3x7x19-any|delta_rule_gradient/3x7x33|cross_entropy/256)"
+)
 
 
 def with_little_staging():
@@ -56,9 +60,9 @@ def under_oclgrind(pattern, folder, make_backend=with_little_staging):
 
 @pytest.mark.slow
 def test_the_log_is_empty_for_every_kernel(tmp_path):
-    patterns = ATTENTION, PRODUCTS, LONG_TAIL, HYBRID
+    patterns = ATTENTION, PRODUCTS, LONG_TAIL, HYBRID, TRAINING
     with ThreadPoolExecutor(2) as pool:
-        runs = list(pool.map(under_oclgrind, patterns, (tmp_path / name for name in "abcd")))
+        runs = list(pool.map(under_oclgrind, patterns, (tmp_path / name for name in "abcde")))
     for results, log in runs:
         assert not log[:3000] and not [r for r in results if r.outcome != "passed"]
     built = {path.name.partition("_128")[0] for path in tmp_path.rglob("*.cl")}

@@ -13,7 +13,8 @@ from ferrule.kernelkit.kernel import (
 from ferrule.kernelkit.launch import Launch, Size, View
 from ferrule.kernelkit.layouts import foundation
 from ferrule.kernelkit.lowering import Argument, Lowering, Rule
-from ferrule.kernelkit.products import Product, rules_for_products
+from ferrule.kernelkit.product_rules import rules_for_products
+from ferrule.kernelkit.products import Product
 from ferrule.kernelkit.stream import STAGING_BYTES, Stream, StreamDriver, addresses, take_fault
 from ferrule.kernelkit.variants import Entry, Variant, entry_for
 

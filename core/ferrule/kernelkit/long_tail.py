@@ -1,4 +1,4 @@
-"""The rules that launch the portable kernels: every primitive, and the cheap composites."""
+"""The rules that launch the portable kernels: every primitive, and most composites."""
 
 from __future__ import annotations
 
@@ -7,12 +7,15 @@ from collections.abc import Sequence
 
 from ferrule import ir
 from ferrule.ir import Node, Tensor
+from ferrule.kernelkit.delta_gradient import declines_delta_gradient, lower_delta_gradient
 from ferrule.kernelkit.kernel import PORTABLE, read_defines
 from ferrule.kernelkit.launch import Size
 from ferrule.kernelkit.layouts import format_of
 from ferrule.kernelkit.lowering import Argument, Lowering, Rule
+from ferrule.kernelkit.outer_sum import lower_outer_sum
 from ferrule.kernelkit.recurrent import lower_causal_conv, lower_delta_net
 from ferrule.kernelkit.selection import lower_route, lower_top_k
+from ferrule.kernelkit.spans import lower_span_attention, lower_span_gradient
 
 _VALUES_PER_THREAD = 8
 
@@ -209,6 +212,12 @@ def _store(kit: Lowering, node: Node) -> None:
     )
 
 
+def _cross_entropy(kit: Lowering, node: Node) -> None:
+    (logits, targets), (slopes, losses) = node.inputs, node.outputs
+    given = {"logits": logits, "targets": targets, "slopes": slopes, "losses": losses}
+    kit.launch("cross_entropy", _count(losses), width=logits.width, tokens=_count(losses), **given)
+
+
 LONG_TAIL = {
     **dict.fromkeys(("exp", "log", "sqrt", "sin", "cos"), Rule(_unary)),
     **dict.fromkeys(("add", "sub", "mul", "div", "maximum", "less"), Rule(_binary)),
@@ -227,6 +236,11 @@ LONG_TAIL = {
     "route": Rule(lower_route, ("k", "scoring", "normalize", "scale")),
     "causal_conv": Rule(lower_causal_conv),
     "delta_net": Rule(lower_delta_net, ("eps",)),
+    "delta_rule_gradient": Rule(lower_delta_gradient, declines=declines_delta_gradient),
+    "span_attention": Rule(lower_span_attention, ("scale",)),
+    "span_attention_gradient": Rule(lower_span_gradient, ("scale",)),
+    "outer_sum": Rule(lower_outer_sum),
+    "cross_entropy": Rule(_cross_entropy),
     "top_k": Rule(lower_top_k, ("k",)),
     "transpose": Rule(_transpose, ("axes",)),
     "where": Rule(_where),

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ferrule.ir import Body, Graph, Node, Tensor, Weight
+from ferrule.ir import Body, Dim, DType, Graph, Node, Tensor, TensorType, Weight
 from ferrule.ir.dtypes import WRITABLE
+from ferrule.ir.tensor import State
 from ferrule.kernelkit.heap import Heap, aligned
 from ferrule.kernelkit.kernel import Kernel, portable_kernels
 from ferrule.kernelkit.launch import Launch, Size, Values, View
@@ -49,6 +50,7 @@ class Lowering:
         self._rules = rules
         self._heap = heap
         self._operands: dict[Tensor, Tensor] = {}
+        self._temporaries: dict[Tensor, View] = {}
         self._tables: dict[bytes, View] = {}
         self._counters: dict[int, View] = {}
         self._steps: list[Launch | Loop] = []
@@ -82,6 +84,12 @@ class Lowering:
         self._scratch_used += aligned(nbytes)
         self.scratch_bytes = max(self.scratch_bytes, self._scratch_used)
         return view
+
+    def temporary(self, shape: Sequence[int | Dim], dtype: DType) -> Tensor:
+        """Scratch as a tensor, for a rule that hands part of its work to another."""
+        tensor = Tensor(TensorType(dtype, tuple(shape)), State("scratch"))
+        self._temporaries[tensor] = self.scratch(tensor.type.nbytes)
+        return tensor
 
     def table(self, numbers: Sequence[Sequence[int]]) -> View:
         """Unsigned integers that are too many to pass as arguments."""
@@ -122,7 +130,7 @@ class Lowering:
             return uploaded
         slot = self._program.slots.get(tensor)
         if slot is None:
-            return self.view(self._operands[tensor])
+            return self._temporaries.get(tensor) or self.view(self._operands[tensor])
         return View(slot.buffer, slot.offset, tensor.type.nbytes)
 
     def _fields(self, kind: str, argument: Argument) -> list[View | int | float]:

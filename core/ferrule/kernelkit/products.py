@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from ferrule.ir import Node, Tensor
+from ferrule.ir import Tensor
 from ferrule.kernelkit.kernel import PORTABLE, read_defines
 from ferrule.kernelkit.launch import Size, View
-from ferrule.kernelkit.long_tail import LONG_TAIL, activation_code
-from ferrule.kernelkit.lowering import Argument, Lowering, Rule
+from ferrule.kernelkit.long_tail import activation_code
+from ferrule.kernelkit.lowering import Argument, Lowering
 from ferrule.plugin import FEW_TOKENS
 
 Place = Tensor | View
@@ -180,7 +180,7 @@ class Product:
 
     @property
     def _share(self) -> int:
-        return self.chosen if len(self.x.shape) == 2 else 1
+        return self.chosen if self.x.shape[1:-1] in ((), (1,)) else 1
 
     def _round(self, kit: Lowering, kernel: str, **outputs: View) -> None:
         x, tokens = self.x, self.tokens
@@ -189,52 +189,3 @@ class Product:
         kit.launch(
             kernel, tokens, x=x, width=x.width, eps=self.eps, tokens=tokens, **given, **outputs
         )
-
-
-def rules_for_products(lower: Callable[[Lowering, Product], None]) -> dict[str, Rule]:
-    """Rules for `matmul`, its fusions and the products with experts. Batched matrices are left to
-    the portable kernel."""
-
-    def plain(kit: Lowering, node: Node) -> None:
-        product = _read(node)
-        if all(len(w.shape) == 2 and not w.type.dim for w in product.matrices):
-            lower(kit, product)
-        else:
-            LONG_TAIL["matmul"].lower(kit, node)
-
-    def routed(kit: Lowering, node: Node) -> None:
-        (x, ids, *gates, w), (y,) = node.inputs, node.outputs
-        lower(kit, Product(x, [(w, y)], gate=gates[0] if gates else None, ids=ids, **node.attrs))
-
-    def summed(kit: Lowering, node: Node) -> None:
-        (x, ids, weights, w), (y,) = node.inputs, node.outputs
-        products = kit.scratch(y.type.nbytes * ids.width)
-        lower(kit, Product(x, [(w, products)], ids=ids))
-        shape = {"slots": ids.width, "width": y.width}
-        kit.each("sum_slots", Size.of(*y.shape), products=products, weights=weights, y=y, **shape)
-
-    return {
-        **dict.fromkeys(("matmul", "matmul_add"), Rule(plain, declines=_declines)),
-        "norm_matmul": Rule(plain, ("eps",), _declines),
-        "norm_glu": Rule(plain, ("eps", "activation"), _declines),
-        "expert_matmul": Rule(routed),
-        "expert_glu": Rule(routed, ("activation",)),
-        "expert_sum": Rule(summed),
-    }
-
-
-def _declines(node: Node) -> str | None:
-    varying = node.op.name != "matmul" and any(w.type.dim for w in node.inputs[node.op.matrices])
-    return "a fused matrix must have a fixed number of rows" if varying else None
-
-
-def _read(node: Node) -> Product:
-    x, second = node.inputs[:2]
-    weights = node.inputs[node.op.matrices]
-    product = Product(x, list(zip(weights[-len(node.outputs) :], node.outputs, strict=True)))
-    if node.op.name == "matmul_add":
-        return replace(product, residual=second)
-    if node.op.name == "matmul":
-        return product
-    gate = weights[0] if node.op.name == "norm_glu" else None
-    return replace(product, gain=second, gate=gate, **node.attrs)
