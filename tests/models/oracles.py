@@ -13,6 +13,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 from ferrule import ir, runtime
 from ferrule.engine.step import PagedStep
+from tests.models.adapters import peft_case
 from tests.models.configs import ORACLES, SHARED
 from tests.models.files import fusing, write_gguf
 from tests.weights.builders import TOKENIZER, write_json
@@ -193,6 +194,24 @@ class ArchitectureChecks:
     )
     def test_an_architecture_gives_the_logits_of_transformers(self, case):
         assert_case(case, self.backend, deterministic=True)
+
+    @pytest.mark.parametrize(
+        "case", ["llama", pytest.param("qwen3_5_moe_text", marks=pytest.mark.slow)]
+    )
+    def test_an_adapter_gives_the_logits_of_peft(self, case):
+        base, folder, expected = peft_case(case)
+        assert_logits(base, expected, self.backend, deterministic=True, lora=folder, steps=2)
+
+    @pytest.mark.slow
+    def test_adapters_go_with_their_layers(self):
+        base, folder, expected = peft_case("llama")
+        options = {
+            "deterministic": True,
+            "gpu_layers": 1,
+            "override": {r"1\.ffn_up\.weight$": "host"},
+        }
+        lora = [(folder, 0.25), (folder, 0.75)]
+        assert_logits(base, expected, self.backend, lora=lora, steps=2, **options)
 
     def test_a_layer_reads_a_shared_cache_that_is_on_another_device(self):
         assert_case("gemma4_text", self.backend, deterministic=True, gpu_layers=3)

@@ -43,7 +43,9 @@ FIELDS = {
 
 
 def test_every_option_is_in_the_table():
-    assert {option for option, *_ in FIELDS.values()} == {*Sampling(logit_bias={}).options()}
+    """But for `lora`, whose default is a flag of the load, and which test_adapters.py covers."""
+    options = {*Sampling(logit_bias={}).options()} - {"lora"}
+    assert {option for option, *_ in FIELDS.values()} == options
 
 
 @pytest.mark.parametrize("field", FIELDS)

@@ -40,6 +40,15 @@ def test_the_command_line_beats_a_section_which_beats_all():
     assert received(found["b"]) == shared | {"context": 100, "stop": ["x"]}
 
 
+def test_a_section_finds_its_adapters_beside_the_file():
+    found = catalog("[a]\nlora = near.gguf\n  both.gguf\nlora-scaled = near.gguf:0.5")
+    near, both = (str(Path(name).absolute()) for name in ("etc/near.gguf", "both.gguf"))
+    assert received(found["a"]) == {"lora": [near, both], "lora_scaled": [f"{near}:0.5"]}
+    for text in "lora = runs/gone", "lora-scaled = near.gguf":
+        with pytest.raises(InputError, match=r"\[a\]: lora"):
+            catalog(f"[a]\n{text}")
+
+
 def test_the_command_line_reaches_a_child_unchanged():
     flags = ["--stop", "-x", "--stop", "a b", "--no-fit", "--strict", "-ngl", "-1", "-ts", "3,1"]
     flags += ["--logit-bias", "5=-inf", "--json-schema", '{"type": "null"}', "--reasoning", "off"]

@@ -119,6 +119,12 @@ def expected(folder):
     return answers
 
 
+def test_a_list_of_scales_is_forwarded(router):
+    assert router.call("/lora-adapters?model=b", b"[]") == (200, {"success": True})
+    assert router.call("/lora-adapters?model=b") == (200, [])
+    assert "?model=" in router.call("/lora-adapters", b"[]")[1]["error"]["message"]
+
+
 @pytest.mark.parametrize("name", "ba")
 def test_the_official_clients(router, expected, name):
     ask = {"model": name, "messages": QUESTION, "max_tokens": 12, "extra_body": SEEDED}
