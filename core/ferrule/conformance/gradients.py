@@ -11,6 +11,7 @@ from ferrule.compiler.differentiate import gradients
 from ferrule.conformance.case import Family
 from ferrule.conformance.differentiable import LENGTHS, USES, Probe
 from ferrule.conformance.trial import Trial
+from ferrule.ir import Graph
 
 
 def backward(name: str, rng: Generator, recomputed: bool) -> Trial:
@@ -21,7 +22,10 @@ def backward(name: str, rng: Generator, recomputed: bool) -> Trial:
     found = dict(
         gradients({squares: probe.floats(*y.shape)}, probe.wanted, () if recomputed else None)
     )
-    trial = probe.trial(squares, *(found[x] for x in probe.wanted), lengths=LENGTHS)
+    results = squares, *(found[x] for x in probe.wanted)
+    # A decomposition may drop an update that the graph does not give back.
+    updates = [node.outputs[0] for node in Graph({}, results).nodes if node.op.updates]
+    trial = probe.trial(*results, *updates[-1:], lengths=LENGTHS)
     return replace(trial, whole=True)
 
 

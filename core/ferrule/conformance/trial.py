@@ -75,8 +75,7 @@ class Trial:
         allow = tolerances.overall(graph, values) if self.whole else tolerances.by_op(values)
         for name, x in graph.outputs.items():
             compare(f"Output {name} of {x.origin}", outputs[name], values[x], allow(x))
-        made = (y for node in graph.nodes for y in node.outputs)
-        latest = graph.states | {y.pool.name: y for y in made if y.pool}
+        latest = {x.pool.name: x for x in graph.tensors() if x.pool}
         for name, x in latest.items():
             if x is graph.states[name]:
                 expect((stored[name] == pools[name]).all(), f"It changed {name}, a state it reads.")

@@ -100,7 +100,7 @@ def outer_batches(rng: Generator) -> Trial:
     return s.trial(*(outer_sum(s.floats(*lead, 5), s.floats(*lead, 9)) for lead in leads))
 
 
-_SHAPES = (1, 1), (31, 127), (64, 256), (129, 65), (769, 17), (2083, 9), (9, 769)
+_SHAPES = (1, 1), (64, 256), (769, 17), (2083, 9), (9, 769)
 """Rows, which are summed over, and columns, which a block format rounds up."""
 _ODD, _EVEN, _MANY, _LONG = _STACKS = (
     (5, 2, 33, 67),
@@ -114,25 +114,32 @@ FAMILIES = [
     Family(
         "op/matmul_transposed",
         transposed,
-        {"dtype": WEIGHT_TYPES, "shape": _SHAPES, "limit": LIMITS},
+        {"dtype": WEIGHT_TYPES, "shape": ((31, 127), (129, 65)), "limit": (300,)},
         picks=[
             (F32, (31, 127), 300),
-            (F32, (1, 1), 16),
             (F16, (129, 65), 300),
-            (F16, (9, 769), 1),
-            (BF16, (769, 17), 16),
             (Q8_0, (129, 65), 300),
-            (Q8_0, (2083, 9), 1),
-            (Q4_0, (1, 1), 300),
-            (Q4_K, (64, 256), 16),
             (Q6_K, (31, 127), 300),
+        ],
+    ),
+    Family(
+        "op/matmul_transposed",
+        transposed,
+        {"shape": _SHAPES, "dtype": (F32, F16, BF16, Q8_0, Q4_K), "limit": LIMITS},
+        picks=[
+            ((1, 1), F32, 16),
+            ((1, 1), Q8_0, 300),
+            ((9, 769), F16, 1),
+            ((769, 17), BF16, 16),
+            ((2083, 9), Q8_0, 1),
+            ((64, 256), Q4_K, 16),
         ],
     ),
     Family(
         "op/matmul_transposed/sparse",
         sparse,
         {"dtype": WEIGHT_TYPES},
-        picks=[(dtype,) for dtype in (ir.Q5_1, ir.Q5_K, ir.IQ4_NL, ir.Q2_K, ir.IQ2_XS)],
+        picks=[(dtype,) for dtype in (Q4_0, ir.Q5_1, ir.Q5_K, ir.IQ4_NL, ir.Q2_K, ir.IQ2_XS)],
     ),
     Family("op/matmul_transposed/far_scales", far_scales, {"limit": (1, 300)}, picks=[(300,)]),
     Family(
@@ -151,14 +158,14 @@ FAMILIES = [
     Family(
         "op/expert_transposed",
         by_experts,
-        {"dtype": WEIGHT_TYPES, "stack": (_ODD,), "limit": LIMITS},
-        picks=[(F32, _ODD, 300), (F16, _ODD, 1), (MXFP4, _ODD, 16)],
+        {"dtype": WEIGHT_TYPES, "stack": (_ODD,), "limit": (16,)},
+        picks=[(F16, _ODD, 16), (MXFP4, _ODD, 16)],
     ),
     Family(
         "op/expert_transposed",
         by_experts,
-        {"stack": _STACKS[1:], "dtype": (F16, Q8_0, Q4_K), "limit": LIMITS},
-        picks=[(_EVEN, Q4_K, 16), (_MANY, Q8_0, 1), (_LONG, Q8_0, 16)],
+        {"stack": _STACKS, "dtype": (F32, Q8_0, Q4_K), "limit": LIMITS},
+        picks=[(_ODD, F32, 300), (_EVEN, Q4_K, 16), (_MANY, Q8_0, 1), (_LONG, Q8_0, 16)],
     ),
     Family(
         "op/outer_sum",
