@@ -37,8 +37,8 @@ HYBRID = (
     r"|delta_net/2x80x5|sink_attention/q4_0-width64)"
 )
 TRAINING = (
-    r"op/(matmul_transposed/(9x769-f16|1x1-f32)|expert_transposed/mxfp4|outer_sum/(16x130|batches)"
-    r"|span_attention(_gradient)?/1x3x7x19-any|delta_rule_gradient/3x7x33|cross_entropy/256)"
+    r"op/(matmul_transposed/(1x1-f32|both_ways/f16)|outer_sum/1x1|cross_entropy/width1-"
+    r"|(span_attention(_gradient)?|delta_rule_gradient)/1x1x1)"
 )
 
 
