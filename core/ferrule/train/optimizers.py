@@ -5,7 +5,7 @@ rounding cannot ruin, since gradients of 1e-8 and of 1 may share a block:
 
 - The second, as the logarithm of its root, less the mean of its row. It cannot reach zero, and its
   error is relative. A step changes it by less than a code, so it is rounded at random.
-- The first, as the step that it gave: divided by that root. All such values are near 1.
+- The first, divided by that root, which brings values of every size near 1.
 """
 
 from __future__ import annotations
@@ -82,31 +82,31 @@ def _exact(gradient: Tensor, moment: Callable[..., _Moment], recipe: Recipe) -> 
 
 def _rounded(gradient: Tensor, moment: Callable[..., _Moment], recipe: Recipe) -> Tensor:
     second_type = F16 if first_type(recipe) is F16 else Q8_0
-    direction, store_direction = moment("first", first_type(recipe))
+    ratios, store_ratios = moment("first", first_type(recipe))
     logs, store_logs = moment("second", second_type)
     centres, store_centres = moment("centres", F32, 1)
     root = ir.exp(logs + centres)
-    first = _mean(direction * (root + recipe.eps), gradient, "first")
+    first = _mean(ratios * root, gradient, "first")
     # Far below eps a root has no effect, and would only stretch its block's range.
     least = ir.constant(max(recipe.eps / 128, _LEAST_ROOT))
     root = ir.maximum(ir.sqrt(_mean(root * root, gradient * gradient, "second")), least)
-    store_direction(direction := first / (root + recipe.eps))
+    store_ratios(first / root)
     logs = ir.log(root)
     store_centres(centres := ir.reduce_sum(logs) / ROW)
     store_logs(_dithered(logs - centres, second_type))
-    return direction
+    return first / (root + recipe.eps)
 
 
 def _dithered(x: Tensor, dtype: DType) -> Tensor:
     """Adds up to half a code either way, so that the nearest code is right on average."""
     noise = ir.input("row_noise", (x.shape[0], 1)) + ir.input("column_noise", (ROW,))
     noise = noise - ir.where(ir.less(noise, ir.constant(1.0)), ir.constant(0.5), ir.constant(1.5))
+    finely = x * noise * 2.0**-10
     if dtype is F16:
-        return x + x * noise * 2.0**-10
-    blocks, noise = (
-        each.reshape(x.shape[0], ROW // dtype.block, dtype.block) for each in (x, noise)
-    )
-    sizes = ir.maximum(blocks, -blocks)
+        return x + finely
+    shape = x.shape[0], ROW // dtype.block, dtype.block
+    sizes = ir.maximum(x, -x).reshape(*shape)
     step = ir.reduce_max(sizes) / 127
-    # A block's largest sets its codes, which must not move at random too.
-    return ir.where(ir.less(sizes, step * 126.5), blocks + noise * step, blocks).reshape(*x.shape)
+    # A block's largest is stored as its scale, which is an f16.
+    coarsely, finely = noise.reshape(*shape) * step, finely.reshape(*shape)
+    return x + ir.where(ir.less(sizes, step * 126.5), coarsely, finely).reshape(*x.shape)

@@ -1,0 +1,1 @@
+"""Ferrule's trainer and PyTorch with peft, behind the same few calls."""

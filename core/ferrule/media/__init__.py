@@ -1,0 +1,1 @@
+"""Pictures and sound, from files as people save them."""
