@@ -60,6 +60,8 @@ from ferrule.ir.ops.movement import concat, gather, narrow, reshape, scatter, tr
 from ferrule.ir.ops.paged import attention, cache_write, sink_attention
 from ferrule.ir.ops.products import matmul
 from ferrule.ir.ops.recurrent import causal_conv, delta_net
+from ferrule.ir.ops.resampling import interpolate
+from ferrule.ir.ops.windows import col2im, im2col, pool
 from ferrule.ir.tensor import Dim, Node, Tensor, TensorType, constant, input, state
 from ferrule.ir.ways import Way
 from ferrule.ir.weight import Weight
@@ -107,6 +109,7 @@ __all__ = [
     "cache_write",
     "cast",
     "causal_conv",
+    "col2im",
     "concat",
     "constant",
     "cos",
@@ -119,7 +122,9 @@ __all__ = [
     "gather",
     "glu",
     "hadamard",
+    "im2col",
     "input",
+    "interpolate",
     "less",
     "log",
     "loop",
@@ -127,6 +132,7 @@ __all__ = [
     "maximum",
     "mul",
     "narrow",
+    "pool",
     "reduce_max",
     "reduce_sum",
     "reshape",
