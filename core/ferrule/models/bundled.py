@@ -24,7 +24,7 @@ from ferrule.models.llama import llama
 from ferrule.models.qwen2 import qwen2
 from ferrule.models.qwen3 import qwen3
 from ferrule.models.qwen35 import Qwen35
-from ferrule.models.registry import Architecture
+from ferrule.models.registry import Architecture, ProjectorType
 from ferrule.plugin import hookimpl
 from ferrule.weights.layout import Layout
 
@@ -59,3 +59,8 @@ def ferrule_layouts() -> Mapping[str, Layout]:
         **qwen3_layout.LAYOUTS,
         **qwen35_layout.LAYOUTS,
     }
+
+
+@hookimpl
+def ferrule_projectors() -> Mapping[str, ProjectorType]:
+    return {}

@@ -6,14 +6,20 @@ from collections.abc import Callable
 
 from ferrule.errors import ModelError
 from ferrule.nn import Encoder, Settings, Weights
+from ferrule.nn.vision import Projector
 from ferrule.plugin.architectures import Catalogue
 
 Architecture = Callable[[Settings, Weights], Encoder]
+
+ProjectorType = Callable[[Settings, Weights, Settings], Projector]
+"""Of its own file's settings, which are those under `clip.`, its weights, and the text model's
+settings."""
 
 HEADS = "eagle3", "dflash"
 """The architectures of the files that need a target to run."""
 
 _ARCHITECTURES = Catalogue("ferrule_architectures")
+_PROJECTORS = Catalogue("ferrule_projectors")
 
 
 def find_architecture(name: object) -> Architecture:
@@ -27,4 +33,12 @@ def find_architecture(name: object) -> Architecture:
     if found is None:
         known = _ARCHITECTURES.listing()
         raise ModelError(f"its architecture is {name!r:.60}, and Ferrule runs only: {known}")
+    return found
+
+
+def find_projector(name: object) -> ProjectorType:
+    found: ProjectorType | None = _PROJECTORS.get(name) if isinstance(name, str) else None
+    if found is None:
+        known = _PROJECTORS.listing()
+        raise ModelError(f"its projector type is {name!r:.60}, and Ferrule runs only: {known}")
     return found

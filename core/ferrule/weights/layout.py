@@ -21,6 +21,19 @@ class Table:
 
 
 @dataclass(frozen=True)
+class TowerLayout:
+    """How the encoder of pictures in a folder becomes the keys and tensors of an mmproj file."""
+
+    projector: str
+    """Its `clip.projector_type`."""
+    prefixes: tuple[str, ...]
+    """How the names of its tensors start. A folder with none of them has no encoder."""
+    table: Callable[[Settings, Settings, Collection[str]], Table]
+    """Of the whole config, the image processor's, and the names of the encoder's tensors. Its keys
+    are those under `clip.`."""
+
+
+@dataclass(frozen=True)
 class Layout:
     architecture: str
     table: Callable[[Settings, Collection[str]], Table]
@@ -31,3 +44,4 @@ class Layout:
     """For keys that change the arithmetic, the values that the architecture can express."""
     quantization: str | None = None
     """The `quant_method` whose tensors its rules read."""
+    tower: TowerLayout | None = None
