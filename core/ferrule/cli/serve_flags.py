@@ -74,6 +74,15 @@ def _serving(
         Path | None,
         Option(exists=True, file_okay=False, resolve_path=True, help="A folder for saved slots."),
     ] = None,
+    voice: Annotated[
+        list[Path] | None,
+        Option(
+            exists=True,
+            dir_okay=False,
+            help="For a speech model, a recording that clients ask for by its file's name, less "
+            "the ending. May be repeated.",
+        ),
+    ] = None,
 ) -> None:
     """The server's `Settings`."""
 
@@ -88,7 +97,6 @@ def _habits(
     threads_batch: Annotated[int | None, Option("--threads-batch", "-tb", hidden=True)] = None,
     cont_batching: Annotated[bool, Option("--cont-batching", "-cb", hidden=True)] = False,
     embeddings: Annotated[bool, Option("--embeddings", "--embedding", hidden=True)] = False,
-    no_mmproj: Annotated[bool, Option("--no-mmproj", hidden=True)] = False,
     batch_size: Annotated[int | None, Option("--batch-size", "-b", hidden=True)] = None,
     flash_attn: Annotated[Text, Option("--flash-attn", "-fa", hidden=True)] = None,
     jinja: Annotated[bool, Option("--jinja", hidden=True)] = False,
