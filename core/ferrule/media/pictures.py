@@ -2,7 +2,6 @@
 
 import base64
 import hashlib
-import io
 import os
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -41,9 +40,7 @@ class Picture:
         return self
 
 
-def open_picture(
-    source: PictureSource, *, name: str | None = None, max_pixels: int = MAX_PIXELS
-) -> Picture:
+def open_picture(source: PictureSource, *, name: str | None = None) -> Picture:
     """Decode a path, a file's bytes, a `data:` URL, a Pillow image or an array.
 
     Errors call the picture `name`, which is by default its path. No URL is fetched.
@@ -62,13 +59,21 @@ def open_picture(
     name = name or "The picture"
     if isinstance(source, bytes | bytearray | memoryview):
         _check_bytes(len(source), name)
-        pixels = decoding.from_bytes(io.BytesIO(source), name, max_pixels)
+        pixels = decoding.from_bytes(bytes(source), name, MAX_PIXELS)
     elif isinstance(source, np.ndarray):
-        pixels = decoding.from_array(source, name, max_pixels)
+        pixels = decoding.from_array(source, name, MAX_PIXELS)
     else:
-        pixels = decoding.from_image(source, name, max_pixels)
+        pixels = decoding.from_image(source, name, MAX_PIXELS)
     pixels.flags.writeable = False
     return Picture(pixels)
+
+
+def count_pixels(file: bytes, name: str) -> int:
+    """From the header alone. It refuses whatever `open_picture` would on seeing that."""
+    from ferrule.media import pictures_decoding as decoding
+
+    with decoding.opened(file, name, MAX_PIXELS) as image:
+        return image.width * image.height
 
 
 def is_data_url(text: str) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import struct
 import threading
 import warnings
 from collections.abc import Iterator
@@ -30,16 +31,23 @@ _UPRIGHT = {
 _filters = threading.Lock()
 
 
-def from_bytes(file: io.BytesIO, name: str, max_pixels: int) -> NDArray[np.uint8]:
+@contextlib.contextmanager
+def opened(file: bytes, name: str, max_pixels: int) -> Iterator[Image.Image]:
+    """With only its header read."""
     with _decoding(name, max_pixels):
         with _quietly():
-            image = Image.open(file, formats=FORMATS)
+            image = Image.open(io.BytesIO(file), formats=FORMATS)
         with image:
             _check_size(image.width, image.height, name, max_pixels)
-            if image.info.get("default_image"):
-                # An animated PNG's stand-in for old viewers is no frame of the animation.
-                image.seek(1)
-            return _as_seen(image)
+            yield image
+
+
+def from_bytes(file: bytes, name: str, max_pixels: int) -> NDArray[np.uint8]:
+    with opened(file, name, max_pixels) as image:
+        if image.info.get("default_image"):
+            # An animated PNG's stand-in for old viewers is no frame of the animation.
+            image.seek(1)
+        return _as_seen(image)
 
 
 def from_image(image: object, name: str, max_pixels: int) -> NDArray[np.uint8]:
@@ -122,7 +130,7 @@ def _turn(image: Image.Image) -> Image.Transpose | None:
     try:
         with _quietly():
             return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except (SyntaxError, ValueError, OSError):
+    except (SyntaxError, ValueError, OSError, struct.error):
         return None  # Viewers show a picture whose metadata is damaged, as it is stored.
 
 
