@@ -14,6 +14,8 @@ from ferrule.engine.options import CompileOptions, LoadOptions, parse
 from ferrule.engine.results import Piece, Result, Stats
 from ferrule.errors import InputError
 from ferrule.ir import Graph
+from ferrule.media.sound import Sound
+from ferrule.models.registry import SPEAKS
 from ferrule.plugin import DeviceInfo
 from ferrule.scheduler import CompiledGraph, Placement, Remark, Scheduler, registry
 from ferrule.text import ToolCall, ToolCallPiece
@@ -29,6 +31,7 @@ __all__ = [
     "Placement",
     "Remark",
     "Result",
+    "Sound",
     "Stats",
     "TensorInfo",
     "ToolCall",
@@ -49,11 +52,19 @@ def load(source: str | os.PathLike[str], backend: str = "auto", **options: Any) 
     parsed = parse(LoadOptions, options)
     # First, so that a mistyped backend costs no download.
     chosen = choose_devices(registry.installed(), str(backend), parsed)
-    checkpoint = open_checkpoint(source, quantize=parsed.quantize, progress=parsed.progress)
+    checkpoint = open_checkpoint(
+        source, quantize=parsed.quantize, progress=parsed.progress, mmproj=parsed.mmproj
+    )
+    if checkpoint.metadata.get("general.architecture") == SPEAKS:
+        from ferrule.engine.speech.loading import load_speech  # Text has no need of it.
+
+        return load_speech(chosen, checkpoint, parsed)
     fitted = fit(chosen, checkpoint, parsed)
     with fitted.scheduler.closed_on_error() as scheduler:
         fitted.check()
-        engine = Engine(fitted.network, fitted.survey.drafter, scheduler, fitted.options)
+        engine = Engine(
+            fitted.network, fitted.survey.drafter, scheduler, fitted.options, fitted.seeing
+        )
         return Model(checkpoint, engine, fitted.chosen)
 
 

@@ -16,6 +16,7 @@ from ferrule.engine.step import PagedStep
 from tests.models.adapters import peft_case
 from tests.models.configs import ORACLES, SHARED
 from tests.models.files import fusing, write_gguf
+from tests.models.vision_oracles import VisionChecks
 from tests.weights.builders import TOKENIZER, write_json
 
 IDS = np.random.default_rng(0).integers(0, 50, 70).tolist()
@@ -186,7 +187,7 @@ _QUICK = {"gemma4_text", "gpt_oss", "qwen3_5_moe_text"}
 """Between them they have most of the ops. Software GPUs run the others with the slow tests."""
 
 
-class ArchitectureChecks:
+class ArchitectureChecks(VisionChecks):
     backend: str
 
     @pytest.mark.parametrize(

@@ -37,7 +37,9 @@ def explain(
         files.check(path)
     if html and trace and html.resolve() == trace.resolve():
         raise InputError(f"--html and --trace both name {html}. Give each its own file.")
-    checkpoint = open_checkpoint(source, quantize=options.quantize, progress=options.progress)
+    checkpoint = open_checkpoint(
+        source, quantize=options.quantize, progress=options.progress, mmproj=options.mmproj
+    )
     fitted = fit(devices, checkpoint, options)
     with contextlib.closing(fitted.scheduler) as scheduler:
         explained = report.explain(checkpoint, fitted)

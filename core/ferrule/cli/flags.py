@@ -62,6 +62,10 @@ HELP = {
     "advanced_sampling_mode": "Leave filters out: full, no_topk, no_topp or no_topk_no_topp.",
     "lora": "A LoRA adapter: a GGUF file or a PEFT folder. May be repeated.",
     "lora_scaled": "Likewise, with a scale. These are numbered after those of --lora.",
+    "mmproj": "The projector that lets the model see: an mmproj GGUF. By default, the one in the "
+    "model's folder of safetensors or hub repository.",
+    "no_mmproj": "Load no projector, and take text alone.",
+    "mmproj_device": "The projector's device, or host. By default, that of the last layer.",
     "quantize": "Quantize safetensors on first load, and cache the result: q8_0.",
     "progress": "Show progress on standard error.",
     "max_tokens": "The most tokens to generate. By default, until the context is full.",
@@ -99,7 +103,7 @@ _REPEATED = {
 """The flags that may be given many times, and how the help shows their values."""
 _LISTED = {"devices": "<name,...>", "tensor_split": "<share,...>", "unfused": "<op,...>"}
 """Likewise for those that take a list with commas."""
-_TEXTUAL = "draft", "json_schema", "tools", "tool_choice"
+_TEXTUAL = "draft", "mmproj", "json_schema", "tools", "tool_choice"
 _UNSAID = {"top_k": int, "top_p": float, "min_p": float, "prefix_cache": int}
 """The flags that are passed on only if given, since their defaults depend on other options."""
 
@@ -135,9 +139,10 @@ def _group(
 def loading(aliases: Aliases = _NONE, **defaults: object) -> Group:
     """The arguments of `runtime.load`, with any names and defaults that a command adds."""
     backend = inspect.signature(runtime.load).parameters["backend"].default
+    aliases = {"mmproj": ("-mm",), "mmproj_device": ("-mmdev",), **aliases}
     options = _group(LoadOptions, aliases, progress=True, **defaults)
-    scaled = _flag("lora_scaled", str, None)
-    return {"backend": _flag("backend", str, backend), **options, scaled.name: scaled}
+    others = _flag("lora_scaled", str, None), _flag("no_mmproj", bool, False)
+    return {"backend": _flag("backend", str, backend), **options, **{x.name: x for x in others}}
 
 
 def generating(aliases: Aliases = _NONE) -> Group:
@@ -169,6 +174,8 @@ def grouped(**groups: Group) -> Callable[[Command], Command]:
             for options in values.values():
                 if scaled := options.pop("lora_scaled", None):
                     options["lora"] = [*(options.get("lora") or ()), *scaled]
+                if options.pop("no_mmproj", False):
+                    options["mmproj"] = False
             command(**given, **values)
 
         own = [p for p in inspect.signature(command).parameters.values() if p.name not in groups]

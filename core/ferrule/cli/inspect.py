@@ -31,7 +31,9 @@ def inspect(source: flags.Source, *, load: flags.Values) -> None:
     except BackendError as error:
         devices = error
     try:
-        checkpoint = open_checkpoint(source, quantize=options.quantize, progress=options.progress)
+        checkpoint = open_checkpoint(
+            source, quantize=options.quantize, progress=options.progress, mmproj=options.mmproj
+        )
     except ModelError:
         # A file that is cut short, or has tensors of an unknown type, still has its metadata.
         with contextlib.suppress(ModelError):

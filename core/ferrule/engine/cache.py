@@ -53,6 +53,8 @@ class CacheLayout:
     """How far before a step's first token a sequence may go back."""
     space: str = ""
     """It starts the names of the pools and their lengths, where a scheduler has two caches."""
+    pictures: int = 0
+    """The width of a picture's rows, if a sequence may have any."""
 
     @property
     def pages_per_sequence(self) -> int:
@@ -91,7 +93,9 @@ def pool_bytes(graph: Graph) -> dict[str, dict[str, int]]:
     return found
 
 
-def cache_layout(network: Encoder, options: LoadOptions, drafts: int = 0) -> CacheLayout:
+def cache_layout(
+    network: Encoder, options: LoadOptions, drafts: int = 0, pictures: int = 0
+) -> CacheLayout:
     """`drafts` is the length of the longest."""
     context, chunk = options.context or network.context, options.prefill_chunk
     if not isinstance(network, Network):
@@ -99,4 +103,6 @@ def cache_layout(network: Encoder, options: LoadOptions, drafts: int = 0) -> Cac
             raise InputError(f"This encoder's context is at most {network.context:,} tokens.")
         chunk = max(chunk, context)  # Its tokens look ahead, so a text cannot take two steps.
     snapshots = min(drafts, _MOST_SNAPSHOTS)
-    return CacheLayout(KV_TYPES[options.kv_type], context, options.sequences, chunk, snapshots)
+    return CacheLayout(
+        KV_TYPES[options.kv_type], context, options.sequences, chunk, snapshots, pictures=pictures
+    )

@@ -25,6 +25,7 @@ class Devices(NamedTuple):
     regroup: Callable[[Sequence[float]], GroupInfo] | None = None
     """Makes the one group anew with other shares, if the user left those open."""
     may_spill: bool = False
+    mmproj: DeviceInfo | None = None
 
     def spares(self) -> list[DeviceInfo]:
         """The devices that a fit may add, best first."""
@@ -58,7 +59,8 @@ def choose_devices(registry: Registry, backend: str, options: LoadOptions) -> De
             f"and it has {len(shares)}. Name the devices in devices."
         )
     overrides = {pattern: names.known(name) for pattern, name in (options.override or {}).items()}
-    return Devices(registry, split, shares, overrides, regroup, may_spill)
+    mmproj = names.known(options.mmproj_device) if options.mmproj_device else None
+    return Devices(registry, split, shares, overrides, regroup, may_spill, mmproj)
 
 
 class _Names:

@@ -12,16 +12,17 @@ from ferrule.engine.adapted import with_adapters
 from ferrule.engine.cache import entry_bytes
 from ferrule.engine.devices import Devices
 from ferrule.engine.drafting.choice import choose_drafter
-from ferrule.engine.graphs import trace_network
+from ferrule.engine.graphs import MAX_ACTIVE, trace_network
 from ferrule.engine.offload import Offload, Split, layer_of
 from ferrule.engine.options import LoadOptions
+from ferrule.engine.projectors import Sight, choose_projector
 from ferrule.engine.room import headroom, margin, spare
 from ferrule.engine.runner import MAX_OUTPUTS
 from ferrule.engine.survey import Choice, Survey
 from ferrule.errors import OutOfMemoryError
 from ferrule.ir import Graph, Weight
 from ferrule.nn import Encoder
-from ferrule.plugin import GroupInfo, Need
+from ferrule.plugin import DeviceInfo, GroupInfo, Need
 from ferrule.scheduler import Scheduler
 from ferrule.scheduler.needs import merged
 from ferrule.weights import Checkpoint
@@ -50,6 +51,12 @@ class Fit(NamedTuple):
     def options(self) -> LoadOptions:
         return replace(self.survey.options, context=self.choice.context)
 
+    @property
+    def seeing(self) -> tuple[Sight, DeviceInfo] | None:
+        """The projector and its device."""
+        sight = self.survey.sight
+        return (sight, self.survey.offload.mmproj(self.choice.split)) if sight else None
+
     def needs(self) -> list[Need]:
         return self.survey.needs(self.choice)
 
@@ -61,18 +68,24 @@ class Fit(NamedTuple):
 def fit(devices: Devices, checkpoint: Checkpoint, options: LoadOptions) -> Fit:
     """With `options.fit` off, it only places the model as the options say."""
     network, step = trace_network(checkpoint)
-    offload = Offload(devices, _placed_names(checkpoint, step), options)
+    sight = choose_projector(checkpoint, network, options)
+    if sight and (rows := sight.projector.both_ways):
+        # They cannot take two steps, nor wait for one in which no other request replies.
+        options = replace(options, prefill_chunk=max(options.prefill_chunk, rows + MAX_ACTIVE))
+    offload = Offload(devices, _placed_names(checkpoint, step), options, bool(sight))
     drafter = choose_drafter(checkpoint, network, options)
     if options.lora:  # Drafters go without: they only guess, and the adapted model judges.
         adapters = [(open_adapter(path, checkpoint), scale) for path, scale in options.adapters]
         network, step = with_adapters(network, step, adapters)
-    survey = Survey(devices, network, drafter, offload, options)
+    survey = Survey(devices, network, drafter, offload, options, sight)
     with survey.scheduler.closed_on_error():
         choice = asked = Choice(
             survey.split(devices.split, offload.offloaded), survey.layout().context
         )
         needs: list[Need] = []
-        if options.fit and (drafter.checkpoint or not _sure_to_fit(survey, asked.split, step)):
+        if options.fit and (
+            drafter.checkpoint or sight or not _sure_to_fit(survey, asked.split, step)
+        ):
             from ferrule.engine.search import Search  # Most loads need none.
 
             choice, needs = Search(survey, step).run()

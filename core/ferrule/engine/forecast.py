@@ -59,6 +59,8 @@ class Forecast:
                 experts[layer] += weight.nbytes * (name in offload.experts)
             else:
                 self._ends += [(weight, 0 if role == "table" else -1) for role in used]
+        seeing = survey.sight.checkpoint.tensors.values() if survey.sight else ()
+        self._projector = sum(weight.nbytes for weight in seeing)
         entries = [Counter[str]() for _ in range(offload.layers)]
         for name, pool in step.states.items():
             entries[layer_of(name) or 0] += entry_bytes([pool], dtype)
@@ -95,6 +97,8 @@ class Forecast:
         ends = {(runs[end][0], weight) for weight, end in self._ends}  # A tied table may be one.
         parts = [(info, weight.nbytes, 0) for info, weight in ends]
         parts += [(current(info, split), nbytes, 0) for info, nbytes in self._pinned.items()]
+        if self._projector:
+            parts.append((self._survey.offload.mmproj(split), self._projector, 0))
         if self._experts[split.experts]:
             parts.append((self._survey.devices.registry.host(), self._experts[split.experts], 0))
         for info, span in runs:

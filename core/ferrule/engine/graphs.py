@@ -37,7 +37,10 @@ def step_graph(
     if not isinstance(network, Network):
         return feature_graph(network, layout, tokens)
     step = paged_step(layout, tokens, outputs)
-    hidden = network.hidden(network.embed(step.tokens), step)
+    x = network.embed(step.tokens)
+    if layout.pictures and tokens == layout.chunk:  # The plans that decode do without.
+        x = step.with_pictures(x)
+    hidden = network.hidden(x, step)
     logits = network.logits(wanted_rows(hidden, outputs))
     tapped = {"tapped": tap(step.exposed, hidden)} if tap else {}
     results = select(logits) if selects else {"logits": logits}

@@ -3,6 +3,7 @@ when it is asked for, and not when it is read."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -10,8 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from ferrule.engine.conditions import Conditions
 from ferrule.engine.loop import Engine
-from ferrule.engine.options import GenerationOptions, generation_options
+from ferrule.engine.options import GenerationOptions, Scales, generation_options
+from ferrule.engine.pictured import Stretches, stretches_of, with_pictures
+from ferrule.engine.projectors import misfit
 from ferrule.engine.request import Request
 from ferrule.errors import InputError, ModelError
 from ferrule.text import ChatTemplate, Replies, Tokenizer
@@ -32,6 +36,17 @@ class Intake:
             self._tokenizer = Tokenizer(checkpoint.metadata)
         except ModelError as error:  # Token ids need no vocabulary, so only text is refused.
             self._why_no_text = str(error)
+        self._row_token: int | None = None
+        """The id that stands at each of a picture's rows."""
+        if (gallery := engine.gallery) and gallery.sight and self._tokenizer:
+            self._row_token = self._tokenizer.markers.get(gallery.placeholder)
+            if self._row_token is None and engine.options.mmproj:
+                problem = f"the model has no token {gallery.placeholder}"
+                raise misfit(gallery.sight.checkpoint, checkpoint, problem)
+
+    @property
+    def sees(self) -> bool:
+        return self._row_token is not None
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -79,18 +94,55 @@ class Intake:
             if not isinstance(name, str) or name in ("messages", "tools"):
                 raise InputError(f"template_variables cannot have the name {name!r:.80}.")
         template = self._template if capped else self._uncapped_template
-        return template.encode(messages, **variables, tools=tools)
+        if self._row_token is None:
+            return template.encode(messages, **variables, tools=tools)
+
+        from ferrule.engine.showing import pictured_prompt  # Models that read text need none.
+
+        gallery, context = self._engine.gallery, self._engine.context if capped else None
+        assert gallery
+        rendered, shown = template.illustrated(
+            messages, gallery.placeholder, **variables, tools=tools
+        )
+        if not shown:
+            return template.ids(rendered)
+        return pictured_prompt(rendered, shown, template, gallery, self._row_token, context)
 
     def encoded(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, str):
             prompt = self.tokenizer.encode(prompt, context=self._engine.context)
-        return self._engine.check_prompt(prompt)
+            return self._engine.check_prompt(prompt)
+        return self.checked(prompt)
+
+    def checked(self, given: object) -> list[int]:
+        """A copy of these ids, with any pictures that they carry."""
+        ids, pictures = self._engine.check_prompt(given), stretches_of(given)
+        if pictures or self._row_token is not None:
+            self._check_pictures(ids, pictures)
+        return with_pictures(ids, pictures)
+
+    def conditions(self, ids: list[int], lora: Scales | None) -> Conditions:
+        return self._engine.roster.conditions(lora).showing(stretches_of(ids))
+
+    def _check_pictures(self, ids: list[int], pictures: Stretches) -> None:
+        token, gallery = self._row_token, self._engine.gallery
+        for stretch in pictures.each:
+            if not gallery or stretch.encoding.owner != gallery.mark:
+                raise InputError("The ids carry a picture of another loaded model. Use chat().")
+            if ids[stretch.start : stretch.stop] != [token] * stretch.shape.count:
+                raise InputError("The ids were changed before the end of a picture. Use chat().")
+        if not pictures and token in ids and (token, token) in itertools.pairwise(ids):
+            raise InputError(
+                "The ids have the places of a picture, and not the picture. Only a result's "
+                "prompt, its copy() and its sum with more ids carry pictures."
+            )
 
     def request(self, prompt: Prompt, options: GenerationOptions, chat: bool = False) -> Request:
         ids, textual = self.encoded(prompt), self._tokenizer or options.stop or options.constrains
         reply = self._replies.start(ids, options, chat) if textual else None
-        conditions = self._engine.roster.conditions(options.lora)
-        return Request(ids, options, reply, self._engine.context, conditions)
+        return Request(
+            ids, options, reply, self._engine.context, self.conditions(ids, options.lora)
+        )
 
     @cached_property
     def _template(self) -> ChatTemplate:

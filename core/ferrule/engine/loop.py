@@ -15,10 +15,13 @@ from ferrule.engine.cache import cache_layout
 from ferrule.engine.conditions import PLAIN, Conditions
 from ferrule.engine.drafting.drafter import Drafter
 from ferrule.engine.drafting.governor import Governor
+from ferrule.engine.gallery import Gallery
 from ferrule.engine.graphs import MAX_ACTIVE
 from ferrule.engine.options import LoadOptions
 from ferrule.engine.paged import Chunk, PagedCache, Tokens
+from ferrule.engine.pictured import Stretches
 from ferrule.engine.pooling import Pooling
+from ferrule.engine.projectors import Sight
 from ferrule.engine.request import Request
 from ferrule.engine.results import Piece, Result
 from ferrule.engine.runner import MAX_OUTPUTS, Runner
@@ -28,6 +31,7 @@ from ferrule.engine.turns import Turns
 from ferrule.errors import ContextError, InputError, OutOfMemoryError
 from ferrule.ir import Array
 from ferrule.nn import Encoder, Network
+from ferrule.plugin import DeviceInfo
 from ferrule.scheduler import Guard, Scheduler
 
 T = TypeVar("T")
@@ -35,9 +39,14 @@ T = TypeVar("T")
 
 class Engine:
     def __init__(
-        self, network: Encoder, drafter: Drafter, scheduler: Scheduler, options: LoadOptions
+        self,
+        network: Encoder,
+        drafter: Drafter,
+        scheduler: Scheduler,
+        options: LoadOptions,
+        seeing: tuple[Sight, DeviceInfo] | None = None,
     ) -> None:
-        layout = cache_layout(network, options, drafter.n_max)
+        layout = cache_layout(network, options, drafter.n_max, seeing[0].width if seeing else 0)
         self.context = layout.context
         self.vocabulary = network.vocabulary
         self.causal = isinstance(network, Network)
@@ -50,12 +59,13 @@ class Engine:
         if drafter.n_max:
             runner.prepare(2, 2)
         drafter.start(scheduler, drafter.layout(layout))
+        self.gallery = seeing and Gallery(seeing[0], scheduler, seeing[1], options.prefix_cache)
         self.seats = Seats(runner.cache, drafter, options.prefix_cache)
         governor = Governor(drafter.n_min, drafter.n_max, options.back_off)
         self.batcher = Batcher(
-            Stepper(runner, self.seats, drafter, governor), self.seats, layout.chunk
+            Stepper(runner, self.seats, drafter, governor, self.gallery), self.seats, layout.chunk
         )
-        self.guard = Guard("model", partial(_close, scheduler, runner, drafter))
+        self.guard = Guard("model", partial(_close, scheduler, runner, drafter, self.gallery))
         self.turns = Turns(self.guard)
         weakref.finalize(self, self.guard.close).atexit = False
 
@@ -91,7 +101,15 @@ class Engine:
         return self.check_ids(prompt, "The prompt")
 
     def logits(self, ids: list[int], conditions: Conditions = PLAIN) -> Array:
+        self.encode(conditions.pictures)
         return self._with_room(partial(self._logits, ids, conditions))
+
+    def encode(self, pictures: Stretches) -> None:
+        """For work that is no request's. It takes a turn for each run."""
+        for first in pictures.pictures:
+            while first.encoding.rows is None:
+                assert self.gallery
+                self._with_room(partial(self.turns.call, self.gallery.advance, first.encoding))
 
     def pooled(
         self, texts: Sequence[list[int]], pool: Pooling, conditions: Conditions = PLAIN
@@ -158,9 +176,17 @@ class Engine:
         sequence, length = Tokens(ids, conditions=conditions), min(self._chunk, MAX_OUTPUTS)
         logits = np.empty((len(ids), self.vocabulary), np.float32)
         try:
-            for rows in np.split(logits, range(length, len(ids), length)):
-                chunk = Chunk(sequence, len(rows), len(rows))
-                rows[:] = self.turns.call(self._runner.run, [chunk])["logits"]
+            while (start := sequence.cached) < len(ids):
+                stop = min(start + length, len(ids))
+                if parted := conditions.pictures.parted(stop):
+                    stop = parted.start if parted.start > start else parted.stop
+                # Rows that see each other both ways may be more than a step has logits for.
+                for first in range(start, stop, length):
+                    if first > start:
+                        self.turns.call(self._runner.cache.rewind, sequence, start)
+                    last = min(first + length, stop)
+                    chunk = Chunk(sequence, stop - start, last - first, spare=stop - last)
+                    logits[first:last] = self.turns.call(self._runner.run, [chunk])["logits"]
         finally:
             self._runner.cache.drop(sequence)
         return logits
@@ -196,9 +222,11 @@ class Engine:
         return work()
 
 
-def _close(scheduler: Scheduler, runner: Runner, drafter: Drafter) -> None:
+def _close(scheduler: Scheduler, runner: Runner, drafter: Drafter, gallery: Gallery | None) -> None:
     try:
         scheduler.close()
     finally:
         runner.close()
         drafter.close()
+        if gallery:
+            gallery.close()

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
@@ -13,11 +14,13 @@ import numpy as np
 from ferrule.engine.intake import Intake, Messages, Prompt
 from ferrule.engine.loop import Engine
 from ferrule.engine.options import Scales
+from ferrule.engine.pictured import stretches_of
 from ferrule.engine.pooling import pooling, unit
 from ferrule.engine.request import Request
 from ferrule.engine.results import Piece, Result
-from ferrule.errors import ContextError, InputError
+from ferrule.errors import ContextError, InputError, ModelError
 from ferrule.ir import Array
+from ferrule.media.sound import Sound, SoundSource
 from ferrule.scheduler import Placement
 from ferrule.weights import Checkpoint
 
@@ -44,10 +47,15 @@ class ModelInfo:
     tensors: Mapping[str, TensorInfo] = field(repr=False)
     adapters: tuple[tuple[Path, float], ...] = ()
     """Each one's path and the scale that it was loaded with. Its place here is its id."""
+    modalities: tuple[str, ...] = ("text",)
+    """What a chat's messages may hold: also "image", if it has a projector."""
 
 
 class Model:
     """Made by `runtime.load`. Threads may share one: their requests run as one batch."""
+
+    voices: tuple[str, ...] = ()
+    """The names of those that a speech model comes with. The first is the default."""
 
     def __init__(self, checkpoint: Checkpoint, engine: Engine, fitted: Mapping[str, Any]) -> None:
         self._engine = engine
@@ -68,12 +76,18 @@ class Model:
                 for name, w in checkpoint.tensors.items()
             },
             tuple((adapter.path, adapter.scale) for adapter in engine.roster.adapters),
+            ("text", "image") if self._intake.sees else ("text",),
         )
 
     @property
     def placement(self) -> Placement:
-        """Where a decode step's ops run, and what any step decomposes or runs on the host."""
-        return self._engine.scheduler.placement
+        """Where the ops of a decode step and of any projector run, and what any plan decomposes
+        or runs on the host."""
+        placement, gallery = self._engine.scheduler.placement, self._engine.gallery
+        ops = Counter(placement.ops)
+        for each in gallery.placements if gallery else ():
+            ops.update(each.ops)
+        return replace(placement, ops=dict(ops))
 
     @overload
     def generate(
@@ -113,6 +127,25 @@ class Model:
         parsed = self._intake.options(options)
         return self._engine.complete([self._intake.request(prompt, parsed) for prompt in prompts])
 
+    @overload
+    def speak(
+        self,
+        text: str,
+        *,
+        voice: SoundSource | None = None,
+        stream: Literal[False] = False,
+        **options: Any,
+    ) -> Sound: ...
+    @overload
+    def speak(
+        self, text: str, *, voice: SoundSource | None = None, stream: Literal[True], **options: Any
+    ) -> Iterator[Sound]: ...
+    def speak(
+        self, text: str, *, voice: SoundSource | None = None, stream: bool = False, **options: Any
+    ) -> Sound | Iterator[Sound]:
+        """Says a text, if it is a speech model. `voice` is one of `voices`, or a recording."""
+        return self._speak(text, voice, stream, options)
+
     def tokenize(
         self, text: str, add_special: bool = True, parse_special: bool = True
     ) -> list[int]:
@@ -128,8 +161,8 @@ class Model:
     def logits(self, ids: Sequence[int], *, lora: Scales | None = None) -> Array:
         """float32[len(ids), vocabulary]: row i scores the token after `ids[i]`."""
         self._intake.require_decoder()
-        engine = self._engine
-        return engine.logits(engine.check_prompt(ids), engine.roster.conditions(lora))
+        checked = self._intake.checked(ids)
+        return self._engine.logits(checked, self._intake.conditions(checked, lora))
 
     def embed(self, texts: Sequence[Prompt], *, lora: Scales | None = None) -> Array:
         """float32[len(texts), width]: a vector of length 1 for each text or list of token ids."""
@@ -145,6 +178,8 @@ class Model:
         engine.check()
         encoded: list[list[int]] = []
         for index, text in enumerate(texts):
+            if stretches_of(text):
+                raise InputError(f"texts[{index}] carries a picture, and embed takes only text.")
             try:
                 encoded.append(self._intake.encoded(text))
             except ContextError:
@@ -166,9 +201,8 @@ class Model:
         self, path: str | os.PathLike[str], prompt: Prompt, *, lora: Scales | None = None
     ) -> None:
         """Writes what the model computes for a text or a list of token ids."""
-        self._saved_states().save(
-            path, self._intake.encoded(prompt), self._engine.roster.conditions(lora)
-        )
+        saved, ids = self._saved_states(), self._intake.encoded(prompt)
+        saved.save(path, ids, self._intake.conditions(ids, lora))
 
     def restore_state(
         self, path: str | os.PathLike[str], *, lora: Scales | None = None
@@ -196,6 +230,14 @@ class Model:
         assert checkpoint
         saved = self._saved = self._saved or SavedStates(self._engine, checkpoint)
         return saved
+
+    def _speak(
+        self, text: str, voice: SoundSource | None, stream: bool, given: Mapping[str, Any]
+    ) -> Sound | Iterator[Sound]:
+        raise ModelError(
+            f"{self.info.path} is a text model ({self.info.architecture}), and cannot speak. Use a "
+            "speech model, such as pocket-tts."
+        )
 
     def _answer(self, request: Request, stream: bool) -> Result | Iterator[Piece]:
         return self._engine.stream(request) if stream else self._engine.complete([request])[0]

@@ -53,7 +53,10 @@ class Split(NamedTuple):
 class Offload:
     """Where each of a model's weights and caches lives, for any split of its layers."""
 
-    def __init__(self, devices: Devices, names: Collection[str], options: LoadOptions) -> None:
+    def __init__(
+        self, devices: Devices, names: Collection[str], options: LoadOptions, sees: bool = False
+    ) -> None:
+        self._sees, self._mmproj = sees, devices.mmproj
         self._host = devices.registry.host
         self.layers = 1 + max((layer_of(name) or 0 for name in names), default=0)
         self.on_host = all(info.host and not isinstance(info, GroupInfo) for info in devices.split)
@@ -84,10 +87,16 @@ class Offload:
         runs = [(info, range(*span)) for info, span in zip(split.devices, spans, strict=True)]
         return [run for run in ([(self._host(), range(first))] if first else []) + runs if run[1]]
 
+    def mmproj(self, split: Split) -> DeviceInfo:
+        """The projector's device, which unless the user names one is that of the last layer."""
+        return current(self._mmproj, split) if self._mmproj else self.runs(split)[-1][0]
+
     def used(self, split: Split) -> list[DeviceInfo]:
         pins = [current(info, split) for info in dict.fromkeys(self.pinned.values())]
         if any(layer < split.experts for layer in self.experts.values()):
             pins.append(self._host())
+        if self._sees:
+            pins.append(self.mmproj(split))
         return list(dict.fromkeys([*(info for info, _ in self.runs(split)), *pins]))
 
     def homes(self, split: Split) -> Homes:
@@ -121,6 +130,8 @@ class Offload:
             ways.append("a higher gpu_layers")
         if not host and not all(info.host for info in self.pinned.values()):
             ways.append("less in override")
+        if self._sees:
+            ways.append("mmproj=False" if self.mmproj(split).host else "mmproj_device='host'")
         if not host and offloaded and not self.on_host:
             if self.experts and split.experts < self.layers:
                 ways.append(f"n_cpu_moe above {split.experts}")

@@ -93,6 +93,8 @@ class LoadOptions(CompileOptions):
     back_off: bool = True
     advanced_sampling_mode: str = "full"
     lora: Adapters | None = None
+    mmproj: File | bool | None = None
+    mmproj_device: str | None = None
     quantize: str | None = None
     progress: bool = False
 
@@ -122,6 +124,10 @@ class LoadOptions(CompileOptions):
             _require(valid, "prefix_cache", limit, "True, False or a number of bytes")
             object.__setattr__(self, "prefix_cache", int(limit))
         self._check_speculation()
+        valid = _is_file(self.mmproj) or isinstance(self.mmproj, bool | None)
+        _require(valid, "mmproj", self.mmproj, "a projector's file, True or False")
+        valid = self.mmproj_device is None or _is_name(self.mmproj_device)
+        _require(valid, "mmproj_device", self.mmproj_device, "a backend's name or a device id")
         object.__setattr__(self, "lora", self.adapters or None)
 
     @property

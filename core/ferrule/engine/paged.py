@@ -11,6 +11,7 @@ import numpy as np
 from ferrule.engine.cache import PAGE_SIZE, CacheLayout, pool_bytes, suffix
 from ferrule.engine.conditions import PLAIN, Conditions
 from ferrule.engine.pages import GONE, Pages
+from ferrule.engine.pictured import picture_inputs
 from ferrule.errors import OutOfMemoryError
 from ferrule.ir import Array, Graph
 from ferrule.scheduler import Plan, Scheduler
@@ -41,6 +42,13 @@ class Chunk:
     """The lengths, in order, at which a recurrent state is to be kept as well as at the end."""
     whole: bool = False
     """Whether its tokens also see the later ones in it."""
+    spare: int = 0
+    """How many of its tokens come after those that get logits."""
+
+    @property
+    def pictured(self) -> bool:
+        start = self.sequence.cached
+        return any(self.sequence.conditions.pictures.within(start, start + self.count))
 
 
 class PagedCache:
@@ -69,6 +77,9 @@ class PagedCache:
         were, but that one with a recurrent state may have lost all that it had cached."""
         self.sweep()
         inputs, spans = _batch(chunks)
+        if width := self.layout.pictures:
+            pictures = (chunk.sequence.conditions.pictures for chunk in chunks)
+            inputs |= picture_inputs(inputs, zip(pictures, spans, strict=True), width)
         inputs.update(given or ())
         for pages in self.keys:
             inputs |= self._paging(pages, chunks, spans)
@@ -170,7 +181,7 @@ def _batch(chunks: Sequence[Chunk]) -> tuple[dict[str, Array], list[range]]:
         sequence, count = chunk.sequence, chunk.count
         spans.append(span := range(sequence.cached, sequence.cached + count))
         tokens += sequence.ids[span.start : span.stop] if chunk.tokens is None else chunk.tokens
-        rows += range(len(tokens) - chunk.outputs, len(tokens))
+        rows += range(len(tokens) - chunk.spare - chunk.outputs, len(tokens) - chunk.spare)
         sequences += [index] * count
         positions += span
         ends += [span.stop] * count if chunk.whole else range(span.start + 1, span.stop + 1)

@@ -10,6 +10,7 @@ from ferrule.engine.conditions import Conditions
 from ferrule.engine.drafting.drafter import Draft
 from ferrule.engine.logprobs import Logprob, logprob
 from ferrule.engine.options import GenerationOptions
+from ferrule.engine.pictured import with_pictures
 from ferrule.engine.results import FinishReason, Piece, Result, Stats
 from ferrule.engine.sampler import Odds, Sampler
 from ferrule.engine.seat import Seat
@@ -63,6 +64,7 @@ class Request:
         self._seconds = [0.0, 0.0]
         self._drafted = self._accepted = 0
         self._finish_reason: FinishReason | None = None
+        self._pass_picture()
         if not self.remaining and self.reusable == len(prompt) - 1:
             self._finish("length")
             self.done = True
@@ -124,7 +126,7 @@ class Request:
         while first < len(logits) and (scored := self.reusable) < len(self.ids) - 1:
             top = self._options.prompt_logprobs or 0
             self._prompt_logprobs.append(logprob(logits[first], self.ids[scored + 1], top))
-            first += 1
+            first += 1 + self._pass_picture()
         if not self.remaining and self.reusable == len(self.ids) - 1:
             self._finish("length")
         self._drafted += len(draft.tokens)
@@ -160,6 +162,14 @@ class Request:
         text, reasoning, calls = _joined(self._deltas[delta : end[0]])
         logprobs = self._logprobs[token - skip : end[1] - skip]
         return Piece(text, result, reasoning, calls, self.ids[token : end[1]], logprobs)
+
+    def _pass_picture(self) -> int:
+        """A picture's rows are given, so they are certain. Says how many came next to be scored."""
+        scored, pictures = self._prompt_logprobs, self.conditions.pictures
+        before = len(scored)
+        while self._options.prompt_logprobs is not None and pictures.has(len(scored) + 1):
+            scored.append(Logprob(self.ids[len(scored) + 1], 0.0, {}))
+        return len(scored) - before
 
     def _take(
         self, logits: Array, candidates: Array | None, guess: int | None, odds: Odds | None
@@ -214,7 +224,7 @@ class Request:
             reasoning,
             calls,
             self._logprobs,
-            self.ids[:count],
+            with_pictures(self.ids[:count], self.conditions.pictures),
             self._prompt_logprobs,
         )
 

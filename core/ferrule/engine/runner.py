@@ -44,6 +44,8 @@ class Runner:
         for chunk in chunks:
             tokens += chunk.count
             rows += chunk.outputs
+        if self.cache.layout.pictures and any(chunk.pictured for chunk in chunks):
+            tokens = self._chunk  # Only the largest plans take a picture's rows.
         # Plans are keyed on the buckets of these two counts, and never on the cache's length.
         most_tokens, most_rows = buckets(tokens, rows, self._chunk)
         sampled, given = min(most_rows, MAX_ACTIVE), None

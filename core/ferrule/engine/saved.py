@@ -25,8 +25,10 @@ from ferrule.engine.loop import Engine
 from ferrule.engine.options import GenerationOptions
 from ferrule.engine.paged import Tokens, first_seen
 from ferrule.engine.pages import GONE, Pages
+from ferrule.engine.pictured import NO_PICTURES, with_pictures
 from ferrule.engine.request import Request
 from ferrule.engine.roster import effect
+from ferrule.engine.saved_pictures import described, read_pictures, write_pictures
 from ferrule.engine.seat import Seat
 from ferrule.errors import InputError, OutOfMemoryError
 from ferrule.weights import Checkpoint
@@ -35,6 +37,8 @@ from ferrule.weights.replacing import replacing
 _FORMAT, _VERSION = "ferrule-state", 1
 _ADAPTED = 2
 """The version of a state made under adapters, which a reader that knows of none must refuse."""
+_PICTURED = 3
+"""Likewise for one with pictures."""
 _HEADER = "state.json"
 _DAMAGE = zipfile.BadZipFile, zlib.error, KeyError, EOFError, ValueError, RuntimeError
 
@@ -53,10 +57,13 @@ class SavedStates:
         header = {"format": _FORMAT, "version": _VERSION, **self._identity, "tokens": ids}
         if adapters := self._adapters(conditions):
             header |= {"version": _ADAPTED, "adapters": adapters}
+        if pictures := conditions.pictures:
+            engine.encode(pictures)
+            header |= {"version": _PICTURED, "projector": self._projector}
+            header |= {"pictures": described(pictures)}
+        end = parted.stop if (parted := pictures.parted(length + 1)) else length + 1
         first, again = (
-            Request(
-                ids[: length + 1], GenerationOptions(max_tokens=1), None, length + 2, conditions
-            )
+            Request(ids[:end], GenerationOptions(max_tokens=1), None, end + 1, conditions)
             for _ in range(2)
         )
 
@@ -87,6 +94,10 @@ class SavedStates:
                 with archive.open(_HEADER) as member:
                     header = json.loads(member.read(16 * self._engine.context + (1 << 24)))
                 ids = self._checked(header, path, conditions)
+                pictures, gallery = NO_PICTURES, self._engine.gallery
+                if gallery and "pictures" in header:
+                    pictures = read_pictures(archive, header["pictures"], len(ids), gallery)
+                conditions = conditions.showing(pictures)
                 self._engine.turns.call(self._read, archive, ids, self._length(ids), conditions)
         except InputError:
             raise
@@ -94,7 +105,12 @@ class SavedStates:
             if isinstance(error, OSError) and error.filename:
                 raise InputError(f"Cannot read {path}: {error.strerror}.") from None
             raise InputError(f"{path} is damaged, or is no saved state: {error}.") from None
-        return ids
+        return with_pictures(ids, pictures)
+
+    @cached_property
+    def _projector(self) -> str | None:
+        gallery = self._engine.gallery
+        return _digest(gallery.sight.checkpoint) if gallery and gallery.sight else None
 
     @cached_property
     def _identity(self) -> dict[str, Any]:
@@ -129,7 +145,10 @@ class SavedStates:
     def _checked(self, header: object, path: object, conditions: Conditions) -> list[int]:
         if not isinstance(header, dict) or header.get("format") != _FORMAT:
             raise InputError(f"{path} is no saved state.")
-        if (version := header.get("version")) != (_ADAPTED if "adapters" in header else _VERSION):
+        wanted = (
+            _PICTURED if "pictures" in header else _ADAPTED if "adapters" in header else _VERSION
+        )
+        if (version := header.get("version")) != wanted:
             raise InputError(f"{path} has format version {version!r:.20}. Upgrade Ferrule.")
         if header["model"] != self._identity["model"]:
             raise InputError(f"{path} was saved from another model than {self._checkpoint.path}.")
@@ -139,6 +158,8 @@ class SavedStates:
             )
         if self._identity["drafter"] not in (None, header["drafter"]):
             raise InputError(f"{path} was saved without this drafter. Load the model as it was.")
+        if "pictures" in header and header["projector"] != (self._projector or ""):
+            raise InputError(f"{path} has pictures, and needs the mmproj that it was saved with.")
         then, now = header.get("adapters", []), self._adapters(conditions)
         if _effect(then) != _effect(now):
             raise InputError(
@@ -149,9 +170,14 @@ class SavedStates:
 
     def _write(self, path: Path, header: Mapping[str, Any], seat: Seat) -> None:
         length, scheduler = seat.sequence.cached, self._engine.scheduler
-        nbytes = self._seats.prefixes.cost(length)
+        pictures = seat.sequence.conditions.pictures
+        rows = sum(stretch.shape.count for stretch in pictures.each)
+        nbytes = (
+            self._seats.prefixes.cost(length) + 4 * rows * self._seats.caches[0].layout.pictures
+        )
         with replacing(path, nbytes) as file, zipfile.ZipFile(file, "w") as archive:
             archive.writestr(_HEADER, json.dumps(header))
+            write_pictures(archive, pictures)
             for sequence, pages in self._parts(seat, length):
                 own = [sequence.states[length]] if pages.recurrent else sequence.pages[pages]
                 for name, size in pages.pools.items():
@@ -181,6 +207,9 @@ class SavedStates:
             self._seats.keep(seat)
             if seat.lease.node.length < length:
                 raise self._no_room(length)
+        for first in conditions.pictures.pictures:
+            assert self._engine.gallery
+            self._engine.gallery.keep(first.encoding)
 
     def _parts(self, seat: Seat, length: int) -> Iterator[tuple[Tokens, Pages]]:
         for cache, sequence in zip(self._seats.caches, seat.lease.sequences, strict=True):

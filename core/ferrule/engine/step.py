@@ -37,7 +37,16 @@ class PagedStep:
 
     @cached_property
     def coordinates(self) -> Tensor:
+        if self._layout.pictures:
+            return ir.input("coordinates", [*self.tokens.shape, 3], I32)
         return self.positions.reshape(self.positions.shape[0], 1) + ir.constant([0, 0, 0])
+
+    def with_pictures(self, x: Tensor) -> Tensor:
+        """The tokens' embeddings, with a picture's rows where it has some."""
+        tokens = self.tokens.shape[0]
+        pictured, picked = (ir.input(name, [tokens], I32) for name in ("pictured", "picked"))
+        rows = ir.input("pictures", [Dim("picture_rows", x.type.bounds[0]), x.width])
+        return ir.where(pictured.reshape(tokens, 1), ir.gather(rows, picked), x)
 
     def expose(self, layer: int, x: Tensor) -> None:
         self.exposed[layer] = x
@@ -83,6 +92,12 @@ class PagedStep:
         sources, targets = (ir.input(name, [count], I32) for name in ("sources", "targets"))
         return ir.input("runs", self.tokens.shape, I32), self.positions, sources, targets
 
+    @cached_property
+    def _window_ends(self) -> Tensor:
+        """Only layers with a window let a picture's rows see each other both ways."""
+        pictures = self._layout.pictures
+        return ir.input("window_ends", self.tokens.shape, I32) if pictures else self._ends
+
     def _paging(self, window: int) -> _Paging:
         if window not in self._pagings:
             end, width = suffix(window), self._layout.pages_per_sequence
@@ -107,7 +122,8 @@ class PagedStep:
 
     def _read(self, layer: int, q: Tensor, scale: float, sinks: Tensor | None) -> Tensor:
         keys, values, window = self._caches[layer]
-        batch = self._sequences, self.positions, self._ends, self._paging(window).table
+        ends = self._window_ends if window else self._ends
+        batch = self._sequences, self.positions, ends, self._paging(window).table
         inputs = self._turned(q), *batch, keys, values
         if sinks is None:
             return self._turned(ir.attention(*inputs, scale=scale, window=window))

@@ -9,12 +9,16 @@ from dataclasses import dataclass
 from ferrule.engine.cache import PAGE_SIZE
 from ferrule.engine.drafting.drafter import NO_DRAFT, Draft, Drafter
 from ferrule.engine.drafting.governor import Governor
+from ferrule.engine.gallery import Gallery
 from ferrule.engine.paged import Chunk
+from ferrule.engine.pictured import Encoding
 from ferrule.engine.request import Request
 from ferrule.engine.runner import MAX_OUTPUTS, Runner
 from ferrule.engine.seat import Seat, Seats
-from ferrule.errors import InputError, ModelError, OutOfMemoryError
+from ferrule.errors import FerruleError, InputError, ModelError, OutOfMemoryError
 from ferrule.ir import Array
+
+_Waiting = tuple[Request, Encoding]
 
 
 @dataclass(slots=True)
@@ -34,7 +38,17 @@ class _Part:
 
 
 class Stepper:
-    def __init__(self, runner: Runner, seats: Seats, drafter: Drafter, governor: Governor) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        seats: Seats,
+        drafter: Drafter,
+        governor: Governor,
+        gallery: Gallery | None = None,
+    ) -> None:
+        self._gallery = gallery
+        self._owed = 0.0
+        """The seconds that steps are due before the next run of the projector."""
         self._runner = runner
         self._cache = runner.cache
         self._seats = seats
@@ -42,9 +56,13 @@ class Stepper:
         self._governor = governor
 
     def step(self, batch: Sequence[Request]) -> None:
-        """Of as many as there is room for, in order."""
+        """Of as many as there is room for, in order. Or else one run of the projector, which
+        gets half of the time while there is other work."""
         started, plans = time.perf_counter(), self._cache.scheduler.compiled
-        if not (parts := self._parts(batch)):
+        parts, waiting = self._parts(batch)
+        if waiting and (self._owed <= 0 or not parts):
+            return self._encode(*waiting)
+        if not parts:
             return
         # A prompt keeps the device busy as it is, and would spoil the governor's timings.
         governed = bool(self._drafter.n_max) and all(part.decoding for part in parts)
@@ -63,27 +81,53 @@ class Stepper:
             self._governor.record(len(parts), *seconds, None if plain else accepted)
         self._keep(parts)
         spent = time.perf_counter() - started
+        self._owed -= spent
         for part in parts:
             part.request.spend(spent, part.decoding)
 
-    def _parts(self, batch: Sequence[Request]) -> list[_Part]:
-        """Only the last may have more to read, as a plan counts on."""
+    def _encode(self, request: Request, encoding: Encoding) -> None:
+        assert self._gallery
+        started = time.perf_counter()
+        try:
+            self._gallery.advance(encoding)
+        except OutOfMemoryError:
+            raise
+        except FerruleError as error:
+            request.error = error
+        self._owed = time.perf_counter() - started
+        request.spend(self._owed, decoding=False)
+
+    def _parts(self, batch: Sequence[Request]) -> tuple[list[_Part], _Waiting | None]:
+        """Only the last may have more to read, as a plan counts on. Also the first request that
+        cannot go on until a picture is encoded."""
         parts, room, rows = [], self._cache.layout.chunk, MAX_OUTPUTS
+        waiting = None
         for request in batch:
             if not request.seat:
                 most = request.reusable if request.recalls else 0
                 request.sit(self._seats.take(request.ids, most, request.conditions))
                 self._governor.restart()
+                for first in request.conditions.pictures.pictures:
+                    assert self._gallery
+                    self._gallery.keep(first.encoding)
             assert request.seat
             sequence = request.seat.sequence
             unwanted = request.reusable - sequence.cached
             count = min(len(sequence.ids) - sequence.cached, room, unwanted + rows)
+            parted = None
+            if pictures := request.conditions.pictures:
+                if encoding := pictures.unready(sequence.cached, sequence.cached + count):
+                    waiting = waiting or (request, encoding)
+                    continue
+                parted = pictures.parted(sequence.cached + count)
+                if parted and (count := parted.start - sequence.cached) <= 0:
+                    continue
             chunk = Chunk(sequence, count, max(count - unwanted, 0))
             parts.append(_Part(request, request.seat, sequence.cached, chunk, request.decoding))
             room, rows = room - count, rows - chunk.outputs
-            if not (room and rows):
+            if parted or not (room and rows):
                 break
-        return parts
+        return parts, waiting
 
     def _draft(self, parts: Sequence[_Part]) -> None:
         room = min(

@@ -12,10 +12,12 @@ from ferrule.engine.drafting.drafter import Drafter
 from ferrule.engine.graphs import can_select, step_graph
 from ferrule.engine.offload import Offload, Split
 from ferrule.engine.options import LoadOptions
+from ferrule.engine.projectors import Sight
 from ferrule.engine.runner import plan_keys
 from ferrule.nn import Encoder
 from ferrule.plugin import DeviceInfo, Need
 from ferrule.scheduler import Scheduler
+from ferrule.scheduler.outline import Outline
 
 
 class Choice(NamedTuple):
@@ -34,7 +36,9 @@ class Survey:
         drafter: Drafter,
         offload: Offload,
         options: LoadOptions,
+        sight: Sight | None = None,
     ) -> None:
+        self.sight = sight
         self.devices = devices
         self.offload = offload
         self.options = options
@@ -51,7 +55,9 @@ class Survey:
 
     def layout(self, context: int | None = None) -> CacheLayout:
         """By default, at the context that the user or the model asks for."""
-        layout = cache_layout(self.network, self.options, self.drafter.n_max)
+        layout = cache_layout(
+            self.network, self.options, self.drafter.n_max, self.sight.width if self.sight else 0
+        )
         return replace(layout, context=context) if context else layout
 
     def vacant(self, info: DeviceInfo) -> Sequence[Need]:
@@ -87,7 +93,12 @@ class Survey:
         for graph in self.drafter.graphs(own, scheduler):
             graphs.append(graph)
             extents |= own.extents(graph)
-        return scheduler.needs(scheduler.outline(*graphs), extents)
+        return scheduler.needs([*scheduler.outline(*graphs), *self.seeing(choice.split)], extents)
+
+    def seeing(self, split: Split) -> list[Outline]:
+        """Of the projector's largest runs."""
+        graphs = self.sight.largest.values() if self.sight else ()
+        return self.scheduler.outline(*graphs, on=self.offload.mmproj(split))
 
     def settle(self, split: Split) -> None:
         """Readies the scheduler for plans."""

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from ferrule.models import (
     bert_layout,
+    deepseek_ocr_layout,
     gemma3_layout,
     gemma4_layout,
     gpt_oss_layout,
@@ -14,17 +15,23 @@ from ferrule.models import (
     qwen2_layout,
     qwen3_layout,
     qwen35_layout,
+    smolvlm_layout,
 )
 from ferrule.models.bert import Bert
+from ferrule.models.deepseek_ocr import deepseek_ocr
+from ferrule.models.deepseek_ocr_vision import DeepseekOcrVision
 from ferrule.models.gemma3 import Gemma3
 from ferrule.models.gemma4 import Gemma4
+from ferrule.models.gemma4_vision import Gemma4Vision
 from ferrule.models.gpt_oss import GptOss
 from ferrule.models.hy_v3 import hy_v3
 from ferrule.models.llama import llama
 from ferrule.models.qwen2 import qwen2
 from ferrule.models.qwen3 import qwen3
 from ferrule.models.qwen35 import Qwen35
+from ferrule.models.qwen35_vision import Qwen35Vision
 from ferrule.models.registry import Architecture, ProjectorType
+from ferrule.models.smolvlm import SmolVlm
 from ferrule.plugin import hookimpl
 from ferrule.weights.layout import Layout
 
@@ -33,6 +40,7 @@ from ferrule.weights.layout import Layout
 def ferrule_architectures() -> Mapping[str, Architecture]:
     return {
         "bert": Bert,
+        "deepseek2-ocr": deepseek_ocr,
         "gemma3": Gemma3,
         "gemma4": Gemma4,
         "gpt-oss": GptOss,
@@ -50,6 +58,7 @@ def ferrule_architectures() -> Mapping[str, Architecture]:
 def ferrule_layouts() -> Mapping[str, Layout]:
     return {
         **bert_layout.LAYOUTS,
+        **deepseek_ocr_layout.LAYOUTS,
         **gemma3_layout.LAYOUTS,
         **gemma4_layout.LAYOUTS,
         **gpt_oss_layout.LAYOUTS,
@@ -58,9 +67,15 @@ def ferrule_layouts() -> Mapping[str, Layout]:
         **qwen2_layout.LAYOUTS,
         **qwen3_layout.LAYOUTS,
         **qwen35_layout.LAYOUTS,
+        **smolvlm_layout.LAYOUTS,
     }
 
 
 @hookimpl
 def ferrule_projectors() -> Mapping[str, ProjectorType]:
-    return {}
+    return {
+        "deepseekocr": DeepseekOcrVision,
+        "gemma4v": Gemma4Vision,
+        "idefics3": SmolVlm,
+        "qwen3vl_merger": Qwen35Vision,
+    }

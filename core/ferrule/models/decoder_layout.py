@@ -14,7 +14,10 @@ SILU = "silu", "swish"
 SLIDING, FULL = "sliding_attention", "full_attention"
 
 _MAX_LAYERS = 4096
-_ROOTS = "model.language_model.", "language_model.model.", "language_model.", "model.", ""
+_ROOTS = (
+    *("model.language_model.", "language_model.model.", "language_model."),
+    *("model.text_model.", "model.", ""),
+)
 _OTHER_MODALITIES = (
     *("visual.", "vision_tower.", "vision_embedder.", "embed_vision.", "multi_modal_projector."),
     *("audio_tower.", "embed_audio."),

@@ -18,6 +18,9 @@ settings."""
 HEADS = "eagle3", "dflash"
 """The architectures of the files that need a target to run."""
 
+SPEAKS = "pockettts"
+"""The architecture that gives sound, and has an engine of its own."""
+
 _ARCHITECTURES = Catalogue("ferrule_architectures")
 _PROJECTORS = Catalogue("ferrule_projectors")
 
@@ -26,6 +29,8 @@ def find_architecture(name: object) -> Architecture:
     if not isinstance(name, str):
         raise ModelError("its metadata has no general.architecture")
     found: Architecture | None = _ARCHITECTURES.get(name)
+    if found is None and name == SPEAKS:
+        raise ModelError(f"it is a speech model ({name}), which only speaks. Use `ferrule speak`")
     if found is None and name in HEADS:
         raise ModelError(
             f"it is a head ({name}) that only drafts for another model. Give it as draft"
@@ -42,3 +47,7 @@ def find_projector(name: object) -> ProjectorType:
         known = _PROJECTORS.listing()
         raise ModelError(f"its projector type is {name!r:.60}, and Ferrule runs only: {known}")
     return found
+
+
+def knows_projector(name: object) -> bool:
+    return isinstance(name, str) and _PROJECTORS.get(name) is not None

@@ -50,6 +50,10 @@ class Projector(Protocol):
     def largest(self) -> Sequence[Hashable]:
         """The keys of the graphs that need the most memory. Between them they use every weight."""
 
+    @property
+    def both_ways(self) -> int:
+        """The most rows that see each other both ways, all of which one step must hold."""
+
     def layout(self, height: int, width: int) -> Sequence[str | Rows]:
         """What takes the placeholder's place. Text may have special tokens."""
 
@@ -166,7 +170,7 @@ class Levels:
     def read(cls, settings: Settings) -> Levels:
         def channels(key: str, least: float) -> Array:
             values = settings.metadata.get(name := f"{settings.architecture}.vision.{key}")
-            listed = values if isinstance(values, list) and len(values) == 3 else [None]
+            listed: list[Any] = values if isinstance(values, list) and len(values) == 3 else [None]
             if not all(type(x) in (int, float) and least <= x <= 1e6 for x in listed):
                 raise ModelError(f"its {name} is {values!r:.60}, and Ferrule needs 3 numbers")
             return np.array(values, np.float32)

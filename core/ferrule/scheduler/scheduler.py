@@ -68,18 +68,22 @@ class Scheduler:
         if self._lost:
             raise DeviceLostError(self._lost)
 
-    def outline(self, *graphs: Graph) -> list[Outline]:
-        """What the plans of these graphs would be together. No device allocates anything."""
+    def outline(self, *graphs: Graph, on: DeviceInfo | None = None) -> list[Outline]:
+        """What the plans of these graphs would be together. No device allocates anything.
+
+        `on` is a device for all their weights, whatever homes their names have.
+        """
+        main = on or self._main
         with self._watched():
             placer = Placer(
-                self._main,
+                main,
                 self._registry.host,
-                self._homes,
+                (lambda name, looked_up: None) if on else self._homes,
                 lambda info, node: self._residence(info).declines(node),
                 self._decode,
                 self._strict,
                 # Pruning parts a norm from its products, which on a GPU changes the rounding.
-                prunes=self._main.host or not self._options.deterministic,
+                prunes=main.host or not self._options.deterministic,
             )
             exiled = self._exiled
             while True:
@@ -125,12 +129,12 @@ class Scheduler:
             if (self._homes(weight.name, False) or self._main).host:
                 del self._decoded[weight]
 
-    def plan(self, key: Hashable, build: Callable[[], Graph]) -> Plan:
+    def plan(self, key: Hashable, build: Callable[[], Graph], on: DeviceInfo | None = None) -> Plan:
         """The plan for `key`. `build` is called only the first time, or if a later plan has sent
         one of its states to the host, which drops it."""
         if self._lost or key not in self._plans:
             with self._watched():
-                self._plans[key] = self._compile(build())
+                self._plans[key] = self._compile(build(), on)
             self._placements[key] = self._plans[key].placement
             self.compiled += 1
         return self._plans[key]
@@ -239,10 +243,10 @@ class Scheduler:
                 ) from None
         return self._decoded[weight]
 
-    def _compile(self, graph: Graph) -> Plan:
+    def _compile(self, graph: Graph, on: DeviceInfo | None) -> Plan:
         decoded = dict(self._decoded)
         try:
-            (outline,) = self.outline(graph)
+            (outline,) = self.outline(graph, on=on)
             dims = {dim.name: dim for x in outline.graph.states.values() if (dim := x.type.dim)}
             extents = {name: dim.limit for name, dim in dims.items()} | self._pool_extents
             for name, dim in dims.items():

@@ -60,7 +60,7 @@ class Slots:
         slot.conditions = request.conditions
 
     def save(self, slot: Slot, name: str) -> dict[str, Any]:
-        path, ids, scales = self._path(name), list(slot.ids), slot.conditions.scales
+        path, ids, scales = self._path(name), slot.ids.copy(), slot.conditions.scales
         if not ids:
             raise Refusal(400, f"Slot {slot.id} is empty, so there is nothing to save.", "id_slot")
         self._model.save_state(path, ids, lora=scales)
@@ -68,7 +68,7 @@ class Slots:
 
     def restore(self, slot: Slot, name: str, lora: Scales) -> dict[str, Any]:
         ids = self._model.restore_state(path := self._path(name), lora=lora)
-        slot.conditions = self._engine.roster.conditions(lora)
+        slot.conditions = self._model._intake.conditions(ids, lora)
         slot.ids, slot.request, slot.used = ids, None, time.monotonic()
         return {"filename": name, "n_restored": len(ids), "n_read": path.stat().st_size}
 

@@ -10,6 +10,7 @@ from ferrule.text.fields import Fields
 from ferrule.text.formats import choose_format
 from ferrule.text.history import arranged
 from ferrule.text.messages import plain_messages
+from ferrule.text.pictures import Message, Shown, as_parts, check_in, redeem, ticket
 from ferrule.text.quoting import Quoter
 from ferrule.text.tokenizer import Tokenizer
 from ferrule.text.tools import plain_tools
@@ -39,6 +40,7 @@ class ChatTemplate:
         self._metadata = metadata
         self._tokenizer = tokenizer
         self._compiled: dict[str, Template] = {}
+        self._probed: dict[tuple[str, bool], str] = {}
 
     def encode(
         self,
@@ -58,21 +60,50 @@ class ChatTemplate:
         **variables: Any,
     ) -> str:
         """The prompt's text, with stand-ins for the markers that the messages quote."""
-        quoter = self._quoter
+        return self.illustrated(messages, None, add_generation_prompt, **variables)[0]
+
+    def illustrated(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        placeholder: str | None,
+        /,
+        add_generation_prompt: bool = True,
+        **variables: Any,
+    ) -> tuple[str, list[Shown]]:
+        """`render`, with the `placeholder` once for each picture, and the pictures in its order."""
         if "messages" in variables:
             raise InputError('A template variable cannot be named "messages".')
         tools = variables.pop("tools", None)
         tools = [] if tools is None else plain_tools(tools)
-        form = choose_format(self._metadata, bool(tools))
-        given = {"messages": arranged(plain_messages(messages), tools, form), **variables}
+        form, plain = choose_format(self._metadata, bool(tools)), plain_messages(messages)
+        if (shown := check_in(plain)) and placeholder is None:
+            raise InputError(
+                "The messages have a picture, and this model takes only text. If it can see, load "
+                "it with its projector, as mmproj."
+            )
+        plain, key = arranged(plain, tools, form), form.template
         if tools and form.native:
-            given["tools"] = tools
-        try:
-            hidden = {name: quoter.hide(value, name) for name, value in given.items()}
-        except RecursionError:
-            raise InputError("The messages contain themselves, or are nested too deeply.") from None
-        defaults = {"add_generation_prompt": add_generation_prompt, **self._defaults}
-        return self._prompt(form.template, defaults | self._clock, hidden)
+            variables["tools"] = tools
+
+        def rendered(messages: list[Message]) -> str:
+            return self._rendered(key, add_generation_prompt, {"messages": messages, **variables})
+
+        always = self._needs_parts(key)
+        typed, numbers = as_parts(plain, always)
+        if not (shown and placeholder):
+            return rendered(typed), []
+        spelling = self._probe(key, picture=True)
+        if placeholder in spelling:
+            prompt = rendered(typed)
+            if len(numbers) == len(shown) == prompt.count(placeholder):
+                return prompt, [shown[number] for number in numbers]
+        spelling = spelling.strip() if spelling.count(placeholder) == 1 else placeholder
+        # The template has no place for a picture, or none in some role, so they go in the text.
+        texts = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in plain]
+        prompt, shown = redeem(rendered(texts if always else plain), spelling, shown)
+        if prompt.count(placeholder) != len(shown):
+            raise _broken(ValueError(f"it writes {placeholder} where there is no picture"))
+        return prompt, shown
 
     def ids(self, rendered: str) -> list[int]:
         tokenizer = self._tokenizer
@@ -102,6 +133,35 @@ class ChatTemplate:
             for name, token in tokens.items()
         }
         return {"tools": None, "documents": None, **names}
+
+    def _rendered(self, key: str, add_generation_prompt: bool, given: dict[str, Any]) -> str:
+        try:
+            hidden = {name: self._quoter.hide(value, name) for name, value in given.items()}
+        except RecursionError:
+            raise InputError("The messages contain themselves, or are nested too deeply.") from None
+        defaults = {"add_generation_prompt": add_generation_prompt, **self._defaults}
+        return self._prompt(key, defaults | self._clock, hidden)
+
+    def _needs_parts(self, key: str) -> bool:
+        """Whether it reads every content as a list of parts, and so writes nothing of a string."""
+        source = self._metadata.get(key)
+        suspect = isinstance(source, str) and "image" in source and "is string" not in source
+        return suspect and not self._probe(key, picture=False) and bool(self._probe(key, True))
+
+    def _probe(self, key: str, picture: bool) -> str:
+        """What it writes around and for a picture between two texts, or else for a dash."""
+        if (key, picture) not in self._probed:
+            before, after = ticket(0), ticket(1)
+            texts = [{"type": "text", "text": text} for text in (before, after)]
+            content = [texts[0], {"type": "image"}, texts[1]] if picture else f"{before}-{after}"
+            try:
+                prompt = self._rendered(
+                    key, True, {"messages": [{"role": "user", "content": content}]}
+                )
+            except (InputError, ModelError):
+                prompt = ""
+            self._probed[key, picture] = prompt.partition(before)[2].rpartition(after)[0]
+        return self._probed[key, picture]
 
     def _template(self, key: str) -> "Template":
         from ferrule.text.sandbox import compile_template

@@ -11,11 +11,13 @@ from ferrule.text.tools import short_id
 
 _EXAMPLE = '{"role": "user", "content": "Hi"}'
 _CALL = '{"id": "a1", "function": {"name": "add", "arguments": {"x": 1}}}'
+_PICTURE = '{"type": "image", "image": "photo.jpg"}'
 _MAX_ARGUMENTS = 1 << 25
 
 
 def plain_messages(messages: object) -> list[dict[str, Any]]:
-    """A copy of `messages` in which every content is one string, and every call a dict."""
+    """A copy of `messages` in which every call is a dict, and every content one string, or if it
+    has a picture, a list of parts of the types "text" and "image". No picture is opened."""
     if not isinstance(messages, list | tuple) or not messages:
         raise InputError(
             f"messages must be a non-empty list such as [{_EXAMPLE}], not {reprlib.repr(messages)}."
@@ -41,10 +43,12 @@ def _message(message: object, where: str) -> dict[str, Any]:
     if content is None and (calls or message.get("reasoning_content")):
         content = ""
     elif isinstance(content, list | tuple):
-        content = "".join(_text(part, where) for part in content)
+        content = [_part(part, where) for part in content]
+        if all(part["type"] == "text" for part in content):
+            content = "".join(part["text"] for part in content)
     elif not isinstance(content, str):
         raise InputError(
-            f'{where} needs a "content" that is a string or a list of text parts, '
+            f'{where} needs a "content" that is a string or a list of parts, '
             f"not {reprlib.repr(content)}."
         )
     # Templates test whether a field is there, so one that is None must not be.
@@ -88,11 +92,20 @@ def _pair_results(messages: list[dict[str, Any]]) -> None:
                 message.setdefault("name", unanswered.pop(call_id))
 
 
-def _text(part: object, where: str) -> str:
-    text = part.get("text") if isinstance(part, Mapping) and part.get("type") == "text" else None
-    if not isinstance(text, str):
-        raise InputError(
-            f"{where} has the part {reprlib.repr(part)}. "
-            'Only parts such as {"type": "text", "text": "Hi"} are accepted.'
-        )
-    return text
+def _part(part: object, where: str) -> dict[str, Any]:
+    match part:
+        case {"type": "text", "text": str(text)}:
+            return {"type": "text", "text": text}
+        case {"type": "image", "image": source} if source is not None:
+            return {"type": "image", "image": source}
+        case {"type": "image_url", "image_url": str(url) | {"url": str(url)}}:
+            if url[:5].lower() == "data:":
+                return {"type": "image", "image": url}
+            raise InputError(
+                f"{where} has an image_url that is no data URL, and Ferrule fetches none. For a "
+                f"file, write {_PICTURE}."
+            )
+    raise InputError(
+        f"{where} has the part {reprlib.repr(part)}. "
+        f'Only parts such as {{"type": "text", "text": "Hi"}} and {_PICTURE} are accepted.'
+    )

@@ -205,6 +205,8 @@ def _check_message(message: dict[str, Any], where: str) -> None:
     role = message["role"]
     if role not in _ROLES:
         raise InputError(f"{where} has the role {role!r:.40}. Use one of {', '.join(_ROLES)}.")
+    if not isinstance(message["content"], str):
+        raise InputError(f'{where} has a picture. Only parts of the type "text" can be learned.')
     for key, value in message.items():
         if key not in _FIELDS and value not in ("", [], {}):
             raise InputError(f"{where} has {key!r:.40}. A message may have {', '.join(_FIELDS)}.")

@@ -19,6 +19,8 @@ class Checkpoint:
     """The GGUF file, its first shard, or the folder of safetensors."""
     metadata: Mapping[str, Any] = field(repr=False)
     tensors: Mapping[str, Weight] = field(repr=False)
+    companion: Path | None = None
+    """Where its projector is, if it may come with one: its folder, or its repository's mmproj."""
 
     @property
     def file_type(self) -> str:

@@ -23,6 +23,7 @@ from ferrule.weights.shelf import Shelf
 from ferrule.weights.tokenizer_config import tokenizer_metadata
 
 CONFIG = "config.json"
+PROCESSOR_FILES = "preprocessor_config.json", "processor_config.json"
 
 _LAYOUTS = Catalogue("ferrule_layouts")
 _FILE_TYPES = {F32: 0, F16: 1, BF16: 32, MXFP4: 38}
@@ -39,7 +40,16 @@ class Conversion:
 
 
 def open_folder(folder: Path, name: str) -> Checkpoint:
-    conversion = plan_conversion(folder, name)
+    return _opened(folder, plan_conversion(folder, name))
+
+
+def open_tower(folder: Path, name: str) -> Checkpoint | None:
+    """The folder's encoder of pictures, as the mmproj file that converting it would give."""
+    conversion = plan_tower(folder, name)
+    return _opened(folder, conversion) if conversion else None
+
+
+def _opened(folder: Path, conversion: Conversion) -> Checkpoint:
     tensors = {tensor.name: tensor.weight() for tensor in conversion.tensors}
     return Checkpoint(folder, MappingProxyType(conversion.metadata), MappingProxyType(tensors))
 
@@ -57,7 +67,8 @@ def read_config(folder: Path) -> tuple[Settings, Layout]:
     if layout is None:
         known = _LAYOUTS.listing()
         raise config.unsupported("model_type", f"The types for safetensors are: {known}.")
-    if (text := config.section("text_config")).values:
+    wrapped = "language_config" if config.get("language_config") else "text_config"
+    if (text := config.section(wrapped)).values:
         stated = [key for key in _OF_THE_WRAPPER if config.get(key) is not None]
         config = text.updated({key: config.get(key) for key in stated})
     config = Settings(config.path, {**layout.defaults, **config.values})
@@ -92,10 +103,45 @@ def plan_conversion(folder: Path, name: str) -> Conversion:
         "general.name": name,
         "general.file_type": _file_type(tensors),
         **{f"{layout.architecture}.{key}": value for key, value in keys.items()},
+        **({"tokenizer.chat_template": table.template} if table.template else {}),
         **tokenizer_metadata(folder, config),
         **{f"tokenizer.ggml.{key}": value for key, value in table.tokenizer.items()},
     }
     return Conversion(metadata, tensors)
+
+
+def plan_tower(folder: Path, name: str) -> Conversion | None:
+    if (tower := read_config(folder)[1].tower) is None:
+        return None
+    stored = {n: w for n, w in read_safetensors(folder).items() if n.startswith(tower.prefixes)}
+    if not stored:
+        return None
+    shelf = Shelf(folder, stored)
+    table = tower.table(read_settings(folder / CONFIG), _processor(folder), stored.keys())
+    tensors = tuple(tensor for rule in table.rules for tensor in rule.apply(shelf))
+    if extra := stored.keys() - shelf.taken:
+        raise ModelError(
+            f"{folder} has tensor {min(extra)}, which has no place in the encoder of pictures "
+            f"that its {CONFIG} describes."
+        )
+    metadata = {
+        "general.architecture": "clip",
+        "general.type": "mmproj",
+        "general.name": name,
+        "general.file_type": _file_type(tensors),
+        "clip.has_vision_encoder": True,
+        "clip.projector_type": tower.projector,
+        **{f"clip.{key}": value for key, value in table.keys.items()},
+    }
+    return Conversion(metadata, tensors)
+
+
+def _processor(folder: Path) -> Settings:
+    """The image processor's settings, which newer folders keep inside the whole processor's."""
+    own, whole = (read_settings(folder / name) for name in PROCESSOR_FILES)
+    inner = whole.section("image_processor")
+    values = {**own.values, **whole.values, **inner.values}
+    return Settings(whole.path if inner.values else own.path, values)
 
 
 def _file_type(tensors: Sequence[SourceTensor]) -> int:

@@ -13,7 +13,7 @@ import huggingface_hub
 from huggingface_hub import constants
 
 from ferrule.errors import InputError, ModelError
-from ferrule.weights.conversion import CONFIG, read_config
+from ferrule.weights.conversion import CONFIG, PROCESSOR_FILES, read_config
 from ferrule.weights.gguf_file import shard_names
 from ferrule.weights.pooling_config import MODULES, pooling_file
 from ferrule.weights.safetensors_file import INDEX, SINGLE, weight_file_names
@@ -21,6 +21,7 @@ from ferrule.weights.settings import read_settings
 from ferrule.weights.tokenizer_config import TOKENIZER, TOKENIZER_FILES
 
 DEFAULT_TAG = "Q4_K_M"
+_PROJECTOR_TAGS = "F16", "BF16", "F32", "Q8_0"
 
 _TAG = re.compile(
     r"(?:^|[-._/])((?:UD-)?(?:[IT]?Q\d|B?F16|FP?32|(?:MX|NV)FP4|FP16)\w*)(?=[-./]|$)", re.I
@@ -38,8 +39,34 @@ def find_downloaded(repo: str, tag: str | None, *, quantizing: bool) -> Path | N
         return snapshot / shards[0] if files.issuperset(shards) else None
     # Weights are downloaded last, so if they are whole then the optional files are here too.
     if tag is None and files.issuperset([CONFIG, TOKENIZER, *weight_file_names(snapshot)]):
-        return None if _may_lack_pooling(snapshot, files) else snapshot
+        lacking = _may_lack_pooling(snapshot, files) or _lacks_processor(snapshot, files)
+        return None if lacking else snapshot
     return None
+
+
+def companion(repo: str, model: Path) -> Path | None:
+    """Where the projector of a downloaded model is, if it may have one. No network is used."""
+    if model.is_dir():
+        return model
+    snapshot, files = _snapshot(repo)
+    return snapshot / name if (name := _pick_projector(files)) else None
+
+
+def _pick_projector(files: Collection[str]) -> str | None:
+    """The one that loses nothing, in the fewest bytes and with the plainest name."""
+
+    def rank(name: str) -> tuple[int, int, str]:
+        tag = _tag_of(name[: -len(".gguf")])
+        return [*_PROJECTOR_TAGS, tag].index(tag), len(name), name
+
+    named = (name for name in files if "mmproj" in PurePosixPath(name).name.lower())
+    return min((name for name in named if name.lower().endswith(".gguf")), key=rank, default=None)
+
+
+def _lacks_processor(snapshot: Path, files: set[str]) -> bool:
+    """A download for text alone leaves out the files that say how a picture is resized."""
+    sees = read_settings(snapshot / CONFIG).get("vision_config")
+    return bool(sees) and files.isdisjoint(PROCESSOR_FILES)
 
 
 def _may_lack_pooling(snapshot: Path, files: set[str]) -> bool:
@@ -50,7 +77,9 @@ def _may_lack_pooling(snapshot: Path, files: set[str]) -> bool:
     return isinstance(classes, list) and any(str(name).endswith("Model") for name in classes)
 
 
-def download(repo: str, tag: str | None, *, quantizing: bool, progress: bool) -> Path:
+def download(
+    repo: str, tag: str | None, *, quantizing: bool, progress: bool, mmproj: bool = False
+) -> Path:
     with contextlib.nullcontext() if progress else _silence():
         try:
             files = _list_files(repo)
@@ -61,6 +90,8 @@ def download(repo: str, tag: str | None, *, quantizing: bool, progress: bool) ->
         shards = _choose(repo, files, tag, quantizing)
         if not shards:
             return _download_folder(repo, files, progress)
+        if mmproj and (projector := _pick_projector(files)):  # First, so that a whole model has it.
+            _download_file(repo, projector, progress)
         paths = [_download_file(repo, name, progress) for name in shards]
         return paths[0]
 
@@ -145,7 +176,7 @@ def _snapshot(repo: str) -> tuple[Path, set[str]]:
 def _download_folder(repo: str, files: set[str], progress: bool) -> Path:
     folder = _download_file(repo, CONFIG, progress=False).parent
     read_config(folder)  # Refuses a model that cannot run before gigabytes of it are fetched.
-    for name in (*TOKENIZER_FILES, MODULES):
+    for name in (*TOKENIZER_FILES, *PROCESSOR_FILES, MODULES):
         if name in files:
             _download_file(repo, name, progress=False)
     if pooling := pooling_file(folder):

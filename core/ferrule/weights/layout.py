@@ -18,6 +18,8 @@ class Table:
     """Between them they must account for every tensor in the folder."""
     tokenizer: Mapping[str, Any] = field(default_factory=dict)
     """Keys under `tokenizer.ggml.` that hold whatever the folder says."""
+    template: str | None = None
+    """The chat template of a folder that has none."""
 
 
 @dataclass(frozen=True)

@@ -24,15 +24,65 @@ _FILE_SUFFIXES = (".gguf", ".safetensors", ".bin", ".json")
 
 
 def open_checkpoint(
-    source: str | os.PathLike[str], *, quantize: str | None = None, progress: bool = False
+    source: str | os.PathLike[str],
+    *,
+    quantize: str | None = None,
+    progress: bool = False,
+    mmproj: object = False,
 ) -> Checkpoint:
     """Opens a GGUF file or shard, a folder of safetensors, or `owner/repo[:tag]` on the hub.
 
     `quantize="q8_0"` quantizes safetensors once and keeps the result in the user's cache.
     `progress` shows downloading and quantizing on standard error; without it nothing is printed.
+    `mmproj` is the load's option. If it is None, a repository's projector is downloaded with its
+    model, and if it is True, also for a model that is already here.
     """
-    found = _find(source, quantize, progress)
-    origin = Origin(_find, os.fspath(source), quantize)
+    found = _find(source, quantize, progress, mmproj)
+    return _marked(found, Origin(_find, os.fspath(source), quantize))
+
+
+def open_projector(source: str | os.PathLike[str]) -> Checkpoint | None:
+    """Opens an mmproj file, or the encoder of pictures in a folder, if that has one."""
+    found = _find_projector(os.fspath(source))
+    return found and _marked(found, Origin(_reopen_projector, os.fspath(source), None))
+
+
+def companion_of(source: str | os.PathLike[str]) -> Path | None:
+    """What `Checkpoint.companion` would be, as far as the files on this machine tell."""
+    path, name = expand_path(source), _HUB_NAME.fullmatch(os.fspath(source))
+    if os.path.exists(path) or not name:  # noqa: PTH110 (this one raises nothing)
+        return path if os.path.isdir(path) else None  # noqa: PTH112
+
+    from ferrule.weights import hub
+
+    found = hub.find_downloaded(name["repo"], name["tag"], quantizing=False)
+    return found and hub.companion(name["repo"], found)
+
+
+def _find_projector(source: str) -> Checkpoint | None:
+    path = expand_path(source)
+    try:
+        if path.is_dir():
+            from ferrule.weights.conversion import open_tower
+
+            return open_tower(path, os.fsencode(path.resolve().name).decode(errors="replace"))
+        if not path.exists():
+            raise ModelError(
+                f"Cannot open the projector {path}: no such file or folder. Give an mmproj file, "
+                "or a folder of safetensors."
+            )
+        return open_gguf(path)
+    except OSError as error:
+        raise unreadable(Path(error.filename or path), error) from error
+
+
+def _reopen_projector(source: str, quantize: str | None, progress: bool) -> Checkpoint:
+    if (found := _find_projector(source)) is None:
+        raise ModelError(f"This copy of {source} has no projector. Give every host the same files.")
+    return found
+
+
+def _marked(found: Checkpoint, origin: Origin) -> Checkpoint:
     tensors = {name: origin.mark(weight) for name, weight in found.tensors.items()}
     return replace(found, tensors=MappingProxyType(tensors))
 
@@ -57,16 +107,23 @@ def open_adapter(source: str | os.PathLike[str], base: Checkpoint) -> Adapter:
         raise unreadable(Path(error.filename or path), error) from error
 
 
-def _find(source: str | os.PathLike[str], quantize: str | None, progress: bool) -> Checkpoint:
+def _find(
+    source: str | os.PathLike[str], quantize: str | None, progress: bool, mmproj: object = False
+) -> Checkpoint:
     if quantize is not None and str(quantize).lower() != "q8_0":
         raise InputError(f"Cannot quantize to {quantize!r} on load: the only choice is 'q8_0'.")
     quantizing = quantize is not None
     path = expand_path(source)
     try:
         if path.exists():
-            return _open(path, path.resolve().name, quantizing, progress)
-        repo, fetched = fetch(source, path, quantizing, progress)
-        return _open(fetched, repo.partition("/")[2], quantizing, progress)
+            found = _open(path, path.resolve().name, quantizing, progress)
+            return replace(found, companion=path if path.is_dir() else None)
+        repo, fetched = fetch(source, path, quantizing, progress, mmproj)
+
+        from ferrule.weights import hub
+
+        found = _open(fetched, repo.partition("/")[2], quantizing, progress)
+        return replace(found, companion=hub.companion(repo, fetched))
     except OSError as error:
         raise unreadable(Path(error.filename or path), error) from error
 
@@ -88,7 +145,11 @@ def _open(path: Path, name: str, quantizing: bool, progress: bool) -> Checkpoint
 
 
 def fetch(
-    source: str | os.PathLike[str], path: Path, quantizing: bool, progress: bool
+    source: str | os.PathLike[str],
+    path: Path,
+    quantizing: bool,
+    progress: bool,
+    mmproj: object = False,
 ) -> tuple[str, Path]:
     """The repository that `source` names, and where its model now is on disk."""
     missing = f"Cannot open {path}: no such file or folder."
@@ -104,11 +165,13 @@ def fetch(
 
     from ferrule.weights import hub
 
-    if found := hub.find_downloaded(repo, tag, quantizing=quantizing):
+    found = hub.find_downloaded(repo, tag, quantizing=quantizing)
+    if found and (mmproj is not True or hub.companion(repo, found)):
         return repo, found
     if not tag and path.parent.is_dir():
         raise ModelError(f"{missing} The hub was not asked, as {path.parent} is a folder here.")
-    return repo, hub.download(repo, tag, quantizing=quantizing, progress=progress)
+    projector = mmproj is None or mmproj is True
+    return repo, hub.download(repo, tag, quantizing=quantizing, progress=progress, mmproj=projector)
 
 
 def _not_safetensors(path: Path) -> InputError:

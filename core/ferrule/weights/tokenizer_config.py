@@ -14,6 +14,7 @@ TOKENIZER_FILES = (
     "special_tokens_map.json",
     "generation_config.json",
     "chat_template.jinja",
+    "chat_template.json",
 )
 
 
@@ -47,6 +48,8 @@ def _chat_templates(folder: Path, options: Settings) -> dict[str, str]:
     key = "tokenizer.chat_template"
     if (folder / "chat_template.jinja").exists():
         return {key: read_text(folder / "chat_template.jinja")}
+    if (processor := read_settings(folder / "chat_template.json")).get("chat_template"):
+        options = processor  # It is the one that transformers uses with pictures.
     stated = options.get("chat_template", [])
     if isinstance(stated, str):
         return {key: stated}
