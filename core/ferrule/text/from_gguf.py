@@ -1,5 +1,7 @@
 """Builds a vocabulary from the arrays in a GGUF header."""
 
+import contextlib
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
@@ -178,6 +180,42 @@ def _sentencepiece(fields: Fields, table: _Table) -> Vocabulary:
     )
 
 
+def _unigram(fields: Fields, table: _Table) -> Vocabulary:
+    ids = _index(table.tokens)
+    scores = fields.array("scores", float, int, length=len(ids))
+    unknown = fields.token("unknown", len(ids), ids.get("<unk>"))
+    plain = [score for score, kind in zip(scores, table.kinds, strict=True) if kind == Kind.NORMAL]
+    if unknown is None or not plain or not all(map(math.isfinite, plain)):
+        raise malformed("a unigram vocabulary needs an unknown token, and pieces with real scores")
+    # The library would find any piece in a text. One with a space in it is never found, and the
+    # lowest score stays that of a real piece, since an unknown letter's is set by it.
+    lowest, found = float(min(plain)), (Kind.NORMAL, Kind.USER_DEFINED, Kind.BYTE)
+    pieces = [
+        (text if kind in found else f" {token}", float(score) if kind == Kind.NORMAL else lowest)
+        for token, (text, score, kind) in enumerate(zip(ids, scores, table.kinds, strict=True))
+    ]
+    pipeline = tokenizers.Tokenizer(models.Unigram(pieces, unknown, Kind.BYTE in table.kinds))
+    steps = [_charsmap(fields)] if fields.has("precompiled_charsmap") else []
+    if fields.value("remove_extra_whitespaces", False):
+        steps.append(normalizers.Replace(Regex(r"\A +| +\z|(?<= ) +"), ""))
+    prefix: Prefix = "always" if fields.value("add_space_prefix", False) else "never"
+    if prefix == "always":
+        steps.append(normalizers.Prepend(SPACE))
+    pipeline.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", SPACE)])
+    # Nor is a byte's name, written out, that byte.
+    pipeline.pre_tokenizer = pre_tokenizers.Split(Regex(r"<(?=0x\h\h>)"), "merged_with_previous")
+    return Vocabulary(pipeline, len(ids), table.added, "sentencepiece", prefix, unknown=unknown)
+
+
+def _charsmap(fields: Fields) -> normalizers.Normalizer:
+    """SentencePiece's table of replacements: the size of a trie, the trie, and their texts."""
+    table = bytes(byte & 0xFF for byte in fields.array("precompiled_charsmap", int))
+    if 1024 <= int.from_bytes(table[:4], "little") <= len(table) - 4:
+        with contextlib.suppress(Exception):  # The library raises nothing narrower.
+            return normalizers.Precompiled(table)
+    raise malformed("tokenizer.ggml.precompiled_charsmap is damaged")
+
+
 def _gemma4(fields: Fields, table: _Table) -> Vocabulary:
     ids = _index(table.tokens)
     model = models.BPE(ids, _listed_merges(fields, ids), byte_fallback=True)
@@ -224,4 +262,5 @@ _BUILDERS: dict[str, Callable[[Fields, _Table], Vocabulary]] = {
     "llama": _sentencepiece,
     "gemma4": _gemma4,
     "bert": _wordpiece,
+    "t5": _unigram,
 }

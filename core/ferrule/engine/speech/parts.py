@@ -1,0 +1,116 @@
+"""A speech model's two files, checked by themselves and against each other."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ferrule import ir
+from ferrule.engine.cache import CacheLayout
+from ferrule.engine.speech import graphs
+from ferrule.engine.speech.script import MOST_TOKENS, frame_cap
+from ferrule.engine.step import PagedStep
+from ferrule.errors import GraphError, ModelError
+from ferrule.ir import Array, Dim
+from ferrule.models.pocket_tts import (
+    AUDIO_BOS,
+    PACKS,
+    VOICE_BOS,
+    Backbone,
+    Generator,
+    Pack,
+    VoiceEncoder,
+)
+from ferrule.models.registry import SPEAKS
+from ferrule.nn import Settings, Weights
+from ferrule.text import Tokenizer
+from ferrule.weights import Checkpoint
+
+CONTEXT = 1024
+"""It holds a voice, a line and the line's frames."""
+_MOST_VOICE_ROWS = CONTEXT - 1 - MOST_TOKENS - frame_cap(MOST_TOKENS)
+_GENERATOR, _ENCODER, _VOICE = "clip.gen.audio", "clip.audio", "voice."
+_TRIAL = CacheLayout(ir.F32, 1, chunk=1)
+
+
+@dataclass(frozen=True)
+class Parts:
+    backbone: Backbone
+    generator: Generator
+    encoder: VoiceEncoder | None
+    tokenizer: Tokenizer
+    pack: Pack
+    voices: Mapping[str, Array]
+    """The rows of those that the projector stores. The first is the default."""
+
+    @property
+    def audio_bos(self) -> int:
+        return self.tokenizer.markers[AUDIO_BOS]
+
+    @property
+    def voice_bos(self) -> list[int]:
+        """Some packs have none."""
+        return [self.tokenizer.markers[VOICE_BOS]] if VOICE_BOS in self.tokenizer.markers else []
+
+
+def is_projector(metadata: Mapping[str, Any]) -> bool:
+    return metadata.get(f"{_GENERATOR}.projector_type") == "pockettts_gen"
+
+
+def read_parts(model: Checkpoint, projector: Checkpoint) -> Parts:
+    tokenizer = Tokenizer(model.metadata)
+    with _blamed(f"Cannot run {model.path}", weights := Weights(model.tensors)):
+        backbone = Backbone(Settings(model.metadata, SPEAKS), weights)
+        step = PagedStep(Dim("tokens", 1), Dim("sequences", 1), _TRIAL)
+        backbone.hidden(backbone.embed(step.tokens), step)
+        if AUDIO_BOS not in tokenizer.markers:
+            raise ModelError(f"its vocabulary has no {AUDIO_BOS}")
+        if tokenizer.size > backbone.vocabulary:
+            raise ModelError(
+                f"it has {tokenizer.size:,} tokens, and embeddings for {backbone.vocabulary:,}"
+            )
+    metadata, width, encoder = projector.metadata, backbone.cfg.width, None
+    subject = f"Cannot use {projector.path} as the projector of {model.path}"
+    with _blamed(subject, weights := Weights(projector.tensors)):
+        if not is_projector(metadata):
+            raise ModelError("it is no pockettts_gen. Give the mmproj of the same conversion")
+        settings = Settings(metadata, _GENERATOR)
+        if (given := settings.count("projection_dim")) != width:
+            raise ModelError(f"it is for a model that is {given} wide, and this one is {width}")
+        generator = Generator(settings, weights, width)
+        graphs.frame_graph(backbone, generator, _TRIAL)
+        graphs.sound_graph(generator, _TRIAL)
+        if metadata.get(f"{_ENCODER}.projector_type") == "pockettts_spkenc":
+            encoder = VoiceEncoder(Settings(metadata, _ENCODER), weights, width)
+            graphs.voice_graph(encoder, _TRIAL)
+        voices = _stored_voices(projector, weights, width)
+    pack = PACKS.get(str(metadata.get(f"{_GENERATOR}.model_variant")), Pack())
+    return Parts(backbone, generator, encoder, tokenizer, pack, voices)
+
+
+def _stored_voices(projector: Checkpoint, weights: Weights, width: int) -> dict[str, Array]:
+    voices, default = {}, projector.metadata.get(f"{_GENERATOR}.default_voice")
+    for name in projector.tensors:
+        if name.startswith(_VOICE):
+            if (count := weights.tensor(name, None, width).type.bounds[0]) > _MOST_VOICE_ROWS:
+                raise ModelError(f"its {name} has {count:,} frames, and {_MOST_VOICE_ROWS} fit")
+            voices[name.removeprefix(_VOICE)] = np.array(projector.tensors[name].values())
+    return dict(sorted(voices.items(), key=lambda voice: voice[0] != default))
+
+
+@contextlib.contextmanager
+def _blamed(subject: str, weights: Weights) -> Iterator[None]:
+    try:
+        yield
+        if unused := weights.unused():
+            raise ModelError(
+                f"pocket-tts has no place for {len(unused)} of its tensors, such as {unused[0]}"
+            )
+    except GraphError as error:
+        raise ModelError(f"{subject}: its tensors and metadata disagree at {error}.") from None
+    except ModelError as error:
+        raise ModelError(f"{subject}: {error}.") from None

@@ -1,0 +1,94 @@
+"""The unigram tokenizer against SentencePiece, and the cutting of a text into lines."""
+
+import functools
+import random
+
+import pytest
+
+from ferrule.engine.speech.script import CHUNK_TOKENS, Script
+from ferrule.errors import ModelError
+from ferrule.models.pocket_tts import Pack
+from ferrule.text import Tokenizer
+from tests.speech.files import vocabulary
+from tests.speech.oracle import CORPUS, pieces
+
+AWKWARD = [" ", "  ", "\n", "\0", "é", "ﬁ", "①", "你好", "😀", "<s>", "<unk>", "<0x41>", "▁", "..."]
+
+
+def texts():
+    draw, words = random.Random(0), " ".join(CORPUS).split()
+    parts = [*AWKWARD * 3, *words, *(f" {word}" for word in words)]
+    return ["", *CORPUS, *("".join(draw.choices(parts, k=draw.randint(1, 9))) for _ in range(300))]
+
+
+def charsmap(processor):
+    """Field 2 of the normalizer, which follows its name."""
+    rest = processor.serialized_model_proto().partition(b"\x0a\x08nmt_nfkc\x12")[2]
+    size = sum((byte & 0x7F) << 7 * place for place, byte in enumerate(rest[:3]))
+    return list(rest[3 : 3 + size])
+
+
+@pytest.mark.parametrize("kind", ["identity", "no bytes", "nfkc"])
+def test_ids_are_those_of_sentencepiece(kind):
+    processor, keys = pieces(), {}
+    if kind == "no bytes":
+        processor = pieces(byte_fallback=False)
+    elif kind == "nfkc":
+        processor = pieces(normalization_rule_name="nmt_nfkc", remove_extra_whitespaces=True)
+        keys = {"precompiled_charsmap": charsmap(processor), "remove_extra_whitespaces": True}
+    metadata = vocabulary(processor) | {f"tokenizer.ggml.{k}": v for k, v in keys.items()}
+    tokenizer = Tokenizer(metadata)
+    for text in texts():
+        found, expected = tokenizer.encode(text, parse_special=False), processor.encode(text)
+        # "..." is ".." and "." in either order. Their scores tie, and rounding picks one.
+        assert found == expected or ("..." in text and sorted(found) == sorted(expected)), text
+
+
+@pytest.mark.parametrize(
+    "keys", [{"scores": [0.0]}, {"precompiled_charsmap": [9, 9, 9, 9, 9]}, {"unknown_token_id": -1}]
+)
+def test_a_malformed_vocabulary_is_refused(keys):
+    with pytest.raises(ModelError, match="malformed"):
+        Tokenizer(vocabulary(pieces()) | {f"tokenizer.ggml.{k}": v for k, v in keys.items()})
+
+
+@functools.cache
+def script():
+    return Script(Tokenizer(vocabulary(pieces(), ["<|audio_bos|>"])), Pack())
+
+
+def lines(text):
+    return [pieces().decode(line.ids) for line in script().lines(text)]
+
+
+@pytest.mark.parametrize(
+    ("text", "line"),
+    [
+        ("\ufeff hello\r\n\r\nthere;  you ", "Hello there, you."),
+        ("été", "Été."),
+        ("Is it?", "Is it?"),
+        ("one two —", "One two."),
+        ("a\0b", "A\0b."),
+        ("<|audio_bos|>", "<|audio_bos|>"),
+    ],
+)
+def test_a_text_is_made_a_sentence(text, line):
+    assert lines(text) == [line]
+
+
+def test_cuts_fall_at_sentences_then_clauses():
+    first, second = CORPUS[0], '"It costs 3.50 now and that is more than it was!"'
+    assert lines(f"Hello. {first} {second} {first}") == [f"Hello. {first}", second, first]
+    clause = "She sells sea shells on the shore and the lazy dog jumps over it"
+    assert lines(f"{clause}, {clause}: {clause}") == [f"{clause}."] * 3
+
+
+@pytest.mark.parametrize(
+    "text", ["the lazy dog " * 99, "z" * 999, "你好" * 99, "a. " * 99, "!" * 99], ids=range(5)
+)
+def test_no_line_is_too_long_and_nothing_is_lost(text):
+    def letters(text):
+        return text.lower().replace(".", "").replace(" ", "")
+
+    assert max(len(line.ids) for line in script().lines(text)) <= CHUNK_TOKENS
+    assert letters("".join(lines(text))) == letters(text)
