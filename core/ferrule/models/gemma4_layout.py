@@ -9,6 +9,7 @@ from itertools import chain
 from ferrule.models import decoder_layout as usual
 from ferrule.models.decoder_layout import FULL, SLIDING, Sizes
 from ferrule.models.gemma3_layout import DEFAULTS, sandwich_norms, window_keys, with_full_rope
+from ferrule.models.gemma4_vision_layout import TOWER
 from ferrule.weights.expert_rules import experts
 from ferrule.weights.layout import Layout, Table
 from ferrule.weights.rope_config import convert_rope
@@ -128,7 +129,7 @@ _UNIFIED = replace(
 )
 
 LAYOUTS = {
-    "gemma4": _USUAL,
+    "gemma4": replace(_USUAL, tower=TOWER),
     "gemma4_text": _USUAL,
     "gemma4_unified": _UNIFIED,
     "gemma4_unified_text": _UNIFIED,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 from ferrule.ir import Array
 from ferrule.models import decoder_layout as usual
 from ferrule.models.decoder_layout import FULL, SILU, Sizes
+from ferrule.models.qwen35_vision_layout import TOWER
 from ferrule.weights.expert_rules import experts
 from ferrule.weights.layout import Layout, Table
 from ferrule.weights.rope_config import convert_rope, rope_settings
@@ -163,8 +164,8 @@ _DENSE = Layout("qwen35", dense, _DEFAULTS | {"num_key_value_heads": 4}, _ONLY)
 _SPARSE = Layout("qwen35moe", with_experts, _DEFAULTS | {"num_key_value_heads": 2}, _ONLY)
 
 LAYOUTS = {
-    "qwen3_5": _DENSE,
+    "qwen3_5": replace(_DENSE, tower=TOWER),
     "qwen3_5_text": _DENSE,
-    "qwen3_5_moe": _SPARSE,
+    "qwen3_5_moe": replace(_SPARSE, tower=TOWER),
     "qwen3_5_moe_text": _SPARSE,
 }
