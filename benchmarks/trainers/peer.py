@@ -71,7 +71,7 @@ class Peer:
         return a.grad.numpy(), b.grad[order].numpy()
 
     def _factors(self, name: str) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """With the row of b that each of a GGUF's is: it interleaves the halves of a Q or K head."""
+        """With b's rows in a GGUF's order, which interleaves the halves of a Q or K head."""
         _, layer, kind, _ = name.split(".")
         module = self._base.get_submodule(f"model.layers.{layer}.{_MODULES[kind]}")
         a, b = module.lora_A["default"].weight, module.lora_B["default"].weight

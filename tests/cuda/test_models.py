@@ -17,6 +17,7 @@ from tests.kernelkit.gpu_checks import (
 )
 from tests.kernelkit.hybrid_checks import HybridChecks
 from tests.models.oracles import ArchitectureChecks
+from tests.train.learners import TrainingChecks
 from tests.models.tiny import random_ids, write_llama
 from tests.text.vocabularies import SMOLLM
 
@@ -24,6 +25,7 @@ from tests.text.vocabularies import SMOLLM
 @pytest.mark.usefixtures("gpu")
 class TestOnTheEmulation(
     ArchitectureChecks,
+    TrainingChecks,
     ModelChecks,
     MemoryChecks,
     ThreadChecks,

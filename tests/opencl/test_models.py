@@ -19,10 +19,12 @@ from tests.kernelkit.gpu_checks import (
 from tests.kernelkit.hybrid_checks import HybridChecks
 from tests.models.oracles import ArchitectureChecks
 from tests.opencl.setups import INTEL
+from tests.train.learners import TrainingChecks
 
 
 class TestOnPocl(
     ArchitectureChecks,
+    TrainingChecks,
     RealModelChecks,
     MemoryChecks,
     IndexChecks,

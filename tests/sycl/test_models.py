@@ -14,10 +14,12 @@ from tests.kernelkit.gpu_checks import (
 )
 from tests.kernelkit.hybrid_checks import HybridChecks
 from tests.models.oracles import ArchitectureChecks
+from tests.train.learners import TrainingChecks
 
 
 class TestOnTheCpuDevice(
     ArchitectureChecks,
+    TrainingChecks,
     RealModelChecks,
     MemoryChecks,
     IndexChecks,

@@ -56,7 +56,7 @@ BATCH = [example(IDS[:33], 5), example(IDS[33:35]), example(IDS[35:], 20)]
 
 @functools.cache
 def peft_gradients(case):
-    """The model, a random adapter on every linear layer, its loss for `BATCH`, and its gradients."""
+    """The model, a random adapter on its linear layers, and their loss and gradients."""
     import peft
     import torch
     from transformers import AutoModelForCausalLM
@@ -105,7 +105,7 @@ def _linears(source):
 
 def assert_gradients(case, backend, **options):
     source, pairs, loss, expected = peft_gradients(case)
-    with learner(source, backend, **options) as trained:
+    with learner(source, backend, **{"recompute": True} | options) as trained:
         assert trained.adapter().keys() == pairs.keys()
         trained.assign(pairs)
         assert trained.loss(BATCH) == pytest.approx(loss, rel=1e-4)

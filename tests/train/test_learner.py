@@ -21,6 +21,8 @@ from tests.train.learners import (
     uneven,
 )
 
+_QUICK = "llama", "gemma4_text", "gpt_oss", "qwen3_5_moe_text"
+
 
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
@@ -35,7 +37,14 @@ def gradients(source, batch, **options):
         return trained.adapter("gradients")
 
 
-@pytest.mark.parametrize("case", [case for case in ORACLES if case != "bert"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(x, marks=[] if x in _QUICK else pytest.mark.slow)
+        for x in ORACLES
+        if x != "bert"
+    ],
+)
 def test_gradients_are_those_of_peft(case):
     assert not assert_gradients(case, "cpu").decomposed
     assert_gradients(case, "cpu", recompute=False, micro_batch=34, threads=2)
@@ -145,7 +154,7 @@ def test_a_step_that_is_abandoned_or_not_finite_leaves_no_trace(tiny):
 
 
 def outline(trained):
-    (found,) = trained._scheduler.outline(trained._traced().gradient_graph())
+    (found,) = trained._scheduler.outline(trained._traced().gradient_graph(trained.recomputes))
     return found
 
 
@@ -157,6 +166,17 @@ def test_recomputing_keeps_one_value_of_each_layer(tmp_path):
 
     assert (arena(10, True) - arena(2, True)) / 8 < 1.2
     assert (arena(10, False) - arena(2, False)) / 8 > 8
+
+
+def test_it_recomputes_when_memory_is_short_and_the_bits_are_the_same(tiny, monkeypatch):
+    results = []
+    for free in 1 << 30, 1 << 20:
+        monkeypatch.setattr("ferrule_cpu.system.free_bytes", lambda free=free: free)
+        with learner(tiny) as trained:
+            for _ in range(2):
+                trained.step(uneven(30, 9), 1e-2)
+            results.append((trained.recomputes, flat(trained.adapter()).tobytes()))
+    assert results == [(False, results[0][1]), (True, results[0][1])]
 
 
 def test_few_logits_exist_at_a_time(tiny):

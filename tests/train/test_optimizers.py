@@ -65,18 +65,17 @@ def test_no_size_of_gradient_is_damped_or_blown_up(tiny, optimizer, mixed):
         return sizes[kinds(shape)] * (0.5 + random.standard_normal(shape) * outliers)
 
     ours, theirs = moves(tiny, optimizer, draw, 300)
-    # IQ4_NL has no level at zero.
-    assert np.abs(ours[kinds(ours.shape) == 0]).max() <= 1e-3 * (optimizer == "adamw_iq4_nl")
+    assert not ours[kinds(ours.shape) == 0].any()
     for kind in range(1, len(sizes)):
         a, b = (x[kinds(x.shape) == kind] for x in (ours, theirs))
-        print(kind, a.mean() / b.mean(), np.linalg.norm(a - b) / np.linalg.norm(b))
         assert a.mean() == pytest.approx(b.mean(), rel=0.1)
         assert np.linalg.norm(a - b) < 0.25 * np.linalg.norm(b)
 
 
-@pytest.mark.parametrize("optimizer", ["adamw_f16", "adamw_q8_0"])
-def test_the_second_moment_follows_gradients_that_shrink(tiny, optimizer):
-    """Each step changes it by less than a code, so with the nearest code it would stay."""
+@pytest.mark.slow
+@pytest.mark.parametrize("optimizer", QUANTIZED)
+def test_the_moments_follow_gradients_that_shrink(tiny, optimizer):
+    """A step changes them by less than a code, so with the nearest code they would stay."""
     random, steps = np.random.default_rng(0), iter(range(1000))
 
     def draw(shape):
@@ -85,7 +84,6 @@ def test_the_second_moment_follows_gradients_that_shrink(tiny, optimizer):
         return sizes * (1 + 0.1 * random.standard_normal(shape))
 
     ours, theirs = moves(tiny, optimizer, draw, 1000)
-    print(ours[:, 1::2].mean() / theirs[:, 1::2].mean())
     assert ours[:, 1::2].mean() == pytest.approx(theirs[:, 1::2].mean(), rel=0.1)
 
 
@@ -98,7 +96,6 @@ def test_each_ends_300_steps_near_float32(tiny):
             return trained.loss(examples)
 
     exact = final_loss("adamw")
-    print(exact, [final_loss(x) for x in QUANTIZED])
     assert exact < 5
     assert [final_loss(x) for x in QUANTIZED] == pytest.approx([exact] * 4, rel=0.03)
 

@@ -14,11 +14,13 @@ from tests.kernelkit.gpu_checks import (
 )
 from tests.kernelkit.hybrid_checks import HybridChecks
 from tests.models.oracles import ArchitectureChecks
+from tests.train.learners import TrainingChecks
 
 
 @pytest.mark.usefixtures("lavapipe")
 class TestOnLavapipe(
     ArchitectureChecks,
+    TrainingChecks,
     RealModelChecks,
     MemoryChecks,
     IndexChecks,

@@ -41,7 +41,8 @@ HELP = {
     "clip": "The largest norm of a step's gradient; 0 allows any.",
     "micro_batch": "The most tokens that run at once. By default, 512 or the longest example.",
     "offload": "Keep gradients and moments on the host.",
-    "recompute": "Save memory by computing each layer again in the backward pass.",
+    "recompute": "Save memory by computing each layer again in the backward pass. By "
+    "default, only if memory is short.",
     "save_every": "Write a checkpoint every so many steps; 0 is off.",
     "save_minutes": "Write a checkpoint every so many minutes; 0 is off.",
     "resume": "Go on from the checkpoint beside --out.",
@@ -52,7 +53,11 @@ _LISTED = {"targets": "<name,...>", "betas": "<b1,b2>"}
 
 def _flag(name: str, kind: Any, default: Any) -> inspect.Parameter:
     spelling = name.replace("_", "-")
-    switch = f"--{spelling}/--no-{spelling}" if default is True else f"--{spelling}"
+    switch = (
+        f"--{spelling}/--no-{spelling}"
+        if default is True or kind == bool | None
+        else f"--{spelling}"
+    )
     if name in _LISTED:
         kind, default = str | None, default and ",".join(map(str, default))
     option = typer.Option(switch, help=HELP[name], metavar=_LISTED.get(name))

@@ -48,7 +48,7 @@ class Forward:
         """Its outputs are the losses of the scored tokens, in pieces."""
         return Graph({str(at): piece.losses for at, piece in enumerate(self._pieces())})
 
-    def gradient_graph(self) -> Graph:
+    def gradient_graph(self, recompute: bool) -> Graph:
         """It also adds the gradient of their sum to each layer's pool, or with "adding" at 0,
         stores it there."""
         hidden, outputs = self._marks["hidden"], {}
@@ -58,7 +58,7 @@ class Forward:
             pool, outputs[str(at)] = ir.scatter(pool, piece.picks, dpicked), piece.losses
         scored = ir.input("scored", hidden.shape[:1], I32).reshape(hidden.shape[0], 1)
         dhidden = ir.where(scored, ir.gather(pool, self._step.rows), ir.constant(0.0))
-        kept = self._marks.values() if self._recipe.recompute else None
+        kept = self._marks.values() if recompute else None
         wanted = [x for pair in self._factors.values() for x in pair]
         return Graph(outputs, list(self._accumulated(gradients({hidden: dhidden}, wanted, kept))))
 

@@ -30,6 +30,8 @@ from ferrule.train.recipe import Recipe
 from ferrule.weights import Checkpoint
 
 _OFFLOADED = ".gradients", ".first", ".second", ".centres"
+_SURE_BUFFER = 1 << 30
+"""Many drivers allow one allocation far less than the device has."""
 
 Progress = Callable[[int], None]
 """Told of each micro-batch's tokens. If it raises, the step is abandoned with no trace."""
@@ -65,6 +67,7 @@ class Learner:
         """The bytes of those moments whose type no device can store."""
         self._scheduler = _scheduler(devices, _placed_names(checkpoint, traced), options, recipe)
         with self._scheduler.closed_on_error():
+            self.recomputes = self._is_short() if recipe.recompute is None else recipe.recompute
             self._gradient_plan()
             for layer in self._layers:
                 self._prepare(layer)
@@ -137,7 +140,23 @@ class Learner:
         return self._forward()
 
     def _gradient_plan(self) -> Plan:
-        return self._scheduler.plan("gradient", lambda: self._traced().gradient_graph())
+        return self._scheduler.plan(
+            "gradient", lambda: self._traced().gradient_graph(self.recomputes)
+        )
+
+    def _is_short(self) -> bool:
+        """Whether keeping every value would take over half of what the model leaves of a device's
+        free memory, or more than one buffer is sure to hold."""
+        updates = (update_graph(layer, self._recipe) for layer in self._layers)
+        outlines = self._scheduler.outline(self._traced().gradient_graph(False), *updates)
+        return any(
+            need.working
+            > min(
+                (need.free - need.weights - need.states) / 2,
+                math.inf if need.host else _SURE_BUFFER,
+            )
+            for need in self._scheduler.needs(outlines, {})
+        )
 
     def _update_plan(self, layer: Layer) -> Plan:
         return self._scheduler.plan(layer.number, partial(update_graph, layer, self._recipe))
@@ -201,7 +220,7 @@ def _scheduler(
         return devices.registry.host() if moved else usual(name, looked_up)
 
     def advice(info: DeviceInfo) -> str:
-        ways = ["a smaller micro_batch or rank", *["recompute"] * (not recipe.recompute)]
+        ways = ["a smaller micro_batch or rank", *["recompute"] * (recipe.recompute is False)]
         ways += [] if info.host else [*["offload"] * (not recipe.offload), "a lower gpu_layers"]
         return f"Train with {', '.join(ways)}, or a quantized optimizer."
 

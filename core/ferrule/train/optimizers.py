@@ -4,8 +4,11 @@ AdamW's moments are kept with their bias corrected. Below F32 they are also kept
 rounding cannot ruin, since gradients of 1e-8 and of 1 may share a block:
 
 - The second, as the logarithm of its root, less the mean of its row. It cannot reach zero, and its
-  error is relative. A step changes it by less than a code, so it is rounded at random.
+  error is relative.
 - The first, divided by that root, which brings values of every size near 1.
+
+Both are rounded at random. A step may change them by less than half a code, and with the nearest
+code they would then stay as they are for ever.
 """
 
 from __future__ import annotations
@@ -55,13 +58,13 @@ def update_inputs(
 ) -> dict[str, Array]:
     """For step 1, 2 and so on. The gradients are multiplied by `factor`."""
     numbers = {"lr": lr, "decay": 1 - lr * recipe.weight_decay, "factor": factor}
-    for role, beta in zip(("first", "second"), recipe.betas, strict=True):
-        numbers[f"{role}_share"] = (1 - beta) / (1 - beta**step)
+    inputs = {name: np.array(number, np.float32) for name, number in numbers.items()}
     random = np.random.default_rng([recipe.seed, step, layer.number])
-    return {name: np.array(number, np.float32) for name, number in numbers.items()} | {
-        "row_noise": random.random((layer.shape[0], 1), np.float32),
-        "column_noise": random.random(ROW, np.float32),
-    }
+    for role, beta in zip(("first", "second"), recipe.betas, strict=True):
+        inputs[f"{role}_share"] = np.array((1 - beta) / (1 - beta**step), np.float32)
+        inputs[f"{role}_rows"] = random.random((layer.shape[0], 1), np.float32)
+        inputs[f"{role}_columns"] = random.random(ROW, np.float32)
+    return inputs
 
 
 _Moment = tuple[Tensor, Callable[[Tensor], None]]
@@ -86,27 +89,30 @@ def _rounded(gradient: Tensor, moment: Callable[..., _Moment], recipe: Recipe) -
     logs, store_logs = moment("second", second_type)
     centres, store_centres = moment("centres", F32, 1)
     root = ir.exp(logs + centres)
-    first = _mean(ratios * root, gradient, "first")
     # Far below eps a root has no effect, and would only stretch its block's range.
     least = ir.constant(max(recipe.eps / 128, _LEAST_ROOT))
+    # Where there has been no gradient, a ratio is only the noise of its rounding.
+    first = _mean(
+        ir.where(ir.less(root, least * 4), ir.constant(0.0), ratios * root), gradient, "first"
+    )
     root = ir.maximum(ir.sqrt(_mean(root * root, gradient * gradient, "second")), least)
-    store_ratios(first / root)
+    store_ratios(_dithered(first / root, first_type(recipe), "first"))
     logs = ir.log(root)
     store_centres(centres := ir.reduce_sum(logs) / ROW)
-    store_logs(_dithered(logs - centres, second_type))
+    store_logs(_dithered(logs - centres, second_type, "second"))
     return first / (root + recipe.eps)
 
 
-def _dithered(x: Tensor, dtype: DType) -> Tensor:
+def _dithered(x: Tensor, dtype: DType, role: str) -> Tensor:
     """Adds up to half a code either way, so that the nearest code is right on average."""
-    noise = ir.input("row_noise", (x.shape[0], 1)) + ir.input("column_noise", (ROW,))
+    noise = ir.input(f"{role}_rows", (x.shape[0], 1)) + ir.input(f"{role}_columns", (ROW,))
     noise = noise - ir.where(ir.less(noise, ir.constant(1.0)), ir.constant(0.5), ir.constant(1.5))
     finely = x * noise * 2.0**-10
     if dtype is F16:
         return x + finely
-    shape = x.shape[0], ROW // dtype.block, dtype.block
+    shape, codes = (x.shape[0], ROW // dtype.group, dtype.group), 2 ** (dtype.bits - 1) - 1
     sizes = ir.maximum(x, -x).reshape(*shape)
-    step = ir.reduce_max(sizes) / 127
-    # A block's largest is stored as its scale, which is an f16.
+    step = ir.reduce_max(sizes) / codes
+    # A group's largest is stored as its scale, which is an f16.
     coarsely, finely = noise.reshape(*shape) * step, finely.reshape(*shape)
-    return x + ir.where(ir.less(sizes, step * 126.5), coarsely, finely).reshape(*x.shape)
+    return x + ir.where(ir.less(sizes, step * (codes - 0.5)), coarsely, finely).reshape(*x.shape)

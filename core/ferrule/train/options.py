@@ -62,7 +62,7 @@ class TrainingOptions:
     clip: float = Recipe.clip
     micro_batch: int | None = None
     offload: bool = Recipe.offload
-    recompute: bool = Recipe.recompute
+    recompute: bool | None = Recipe.recompute
     save_every: int = 0
     save_minutes: float = 5.0
     resume: bool = False
@@ -78,7 +78,9 @@ class TrainingOptions:
         _integer(self, "rank", 1, MAX_RANK)
         _integer(self, "context", 4, MAX_CONTEXT, optional=True)
         _integer(self, "micro_batch", 1, MAX_CONTEXT, optional=True)
-        _flags(self, "shuffle", "train_on_prompt", "offload", "recompute", "resume", "overwrite")
+        _flags(self, "shuffle", "train_on_prompt", "offload", "resume", "overwrite")
+        if self.recompute is not None:
+            _flags(self, "recompute")
         _choice(self, "schedule", SCHEDULES)
         _choice(self, "optimizer", OPTIMIZERS)
         _number(self, "lr", 1e-30, 1e30)

@@ -27,5 +27,6 @@ class Recipe:
     """The most tokens that run at once. An example's last token does not run."""
     offload: bool = False
     """Whether gradients and moments are kept on the host."""
-    recompute: bool = True
-    """Whether the backward pass computes each layer's values anew from its input."""
+    recompute: bool | None = None
+    """Whether the backward pass computes each layer's values anew from its input. By default it
+    does if memory is short."""
