@@ -79,6 +79,18 @@ void reduce_axis(const Call& call, Running start, Combine combine) {
   });
 }
 
+// Several running sums, so that none waits for another. In doubles, as other axes' sums are.
+float sum_row(const float* row, int64_t width) {
+  constexpr int kSums = 16;
+  double sums[kSums] = {}, total = 0;
+  int64_t at = 0;
+  for (; at + kSums <= width; at += kSums)
+    for (int i = 0; i < kSums; ++i) sums[i] += row[at + i];
+  for (; at < width; ++at) total += row[at];
+  for (int i = 0; width >= kSums && i < kSums; ++i) total += sums[i];
+  return total;
+}
+
 }  // namespace
 
 KERNEL(exp) {
@@ -140,7 +152,11 @@ KERNEL(cast) {
 
 KERNEL(reduce_sum) {
   if (call.in[0].type == Type::kI32) return reduce_axis<int32_t>(call, 0, kPlus);
-  reduce_axis<float>(call, 0.0, kPlus);
+  const Operand& x = call.in[0];
+  if (call.attrs[0] < x.rank - 1) return reduce_axis<float>(call, 0.0, kPlus);
+  parallel_rows(call.workers, x.rows(), x.width(), [&](int64_t row, int) {
+    call.out[0].floats()[row] = sum_row(x.floats() + row * x.width(), x.width());
+  });
 }
 
 KERNEL(reduce_max) {

@@ -1,5 +1,5 @@
-// Products of small dense matrices of floats, which the backward pass is made of. Each result is
-// one chain of multiply-adds, in order.
+// Products of small dense matrices of floats, for span attention and the backward pass. Each
+// result is one chain of multiply-adds, in order.
 #pragma once
 
 #include "simd.h"
@@ -53,8 +53,9 @@ struct Dense {
   Strided read() const { return {data, stride, 1}; }
 };
 
+// The caller must be a TILE.
 template <int Rows>
-TILE void dense_tile(Strided a, const float* b, int64_t depth, Dense c, bool adds) {
+inline void band_tile(Strided a, const float* b, int64_t depth, Dense c, bool adds) {
   Floats sums[Rows][2] = {};
   auto each = [&](auto body) {
     repeat<Rows>([&](auto i) { repeat<2>([&](auto v) { body(i, v); }); });
@@ -66,6 +67,11 @@ TILE void dense_tile(Strided a, const float* b, int64_t depth, Dense c, bool add
     });
   }
   each([&](auto i, auto v) { store(c.at(i, v * kLanes), sums[i][v]); });
+}
+
+template <int Rows>
+TILE void dense_tile(Strided a, const float* b, int64_t depth, Dense c, bool adds) {
+  band_tile<Rows>(a, b, depth, c, adds);
 }
 
 // c[rows][columns] becomes a b, or if it `adds`, gains that.

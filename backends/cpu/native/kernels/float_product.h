@@ -25,12 +25,16 @@ class FloatProduct {
       repeat<Tokens>([&](auto t) { repeat<Vectors>([&](auto v) { body(t, v); }); });
     };
     each([&](auto t, auto v) { running[t][v] = load<Floats>(sums + t * kPanelRows + v * kLanes); });
-    for (int column = 0; column < columns; ++column) {
+    // In 64 bits: an int may wrap here, so each address would cost two more instructions.
+    int64_t column = 0;
+    do {
+      // The next tile's tokens follow these, and a block of them outgrows the L2 cache.
+      if constexpr (Tokens == kFloatTokens) prefetch<3>(x + Tokens * (kChunk + column));
       each([&](auto t, auto v) {
         running[t][v] = fma(Weights::vector(w[v], column * kLanes), splat(x[t * kChunk + column]),
                             running[t][v]);
       });
-    }
+    } while (++column < columns);
     each([&](auto t, auto v) { store(sums + t * kPanelRows + v * kLanes, running[t][v]); });
   }
 

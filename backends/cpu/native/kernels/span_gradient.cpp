@@ -1,6 +1,6 @@
-// Attention among the tokens of one batch, and its gradient. A block of one head's queries is
-// scored against all the keys that any of them sees, so a softmax is taken whole, and the gradient
-// needs nothing saved from the forward pass.
+// The gradient of attention among the tokens of one batch. A block of one head's queries is scored
+// against all the keys that any of them sees, so a softmax is taken whole, and nothing need be
+// saved from the forward pass.
 #include <cmath>
 #include <vector>
 
@@ -15,7 +15,7 @@ class Spans {
   static constexpr int64_t kBlock = 48;  // Queries.
 
   // `in` has the inputs of span_attention.
-  Spans(const Call& call, std::span<const Operand> in, bool backward)
+  Spans(const Call& call, std::span<const Operand> in)
       : workers_(call.workers),
         q_(in[0]),
         k_(in[1]),
@@ -26,25 +26,14 @@ class Spans {
         scale_(call.attrs[0]),
         tokens_(q_.shape[0]),
         heads_(q_.shape[1]),
-        group_(heads_ / k_.shape[1]),
-        backward_(backward) {
+        group_(heads_ / k_.shape[1]) {
     carve({workers_.scratch(carve({}))});
     parallel(workers_, 2 * staged_.size(), [&](int64_t task, int) {
       const Operand& x = task % 2 ? v_ : k_;
       const Staged& staged = task % 2 ? staged_[task / 2].values : staged_[task / 2].keys;
       Strided head = head_of(x, task / 2).read();
-      if (backward || task % 2) staged.upright.fill(head, tokens_, x.width());
-      if (backward || task % 2 == 0) staged.flipped.fill(head.flipped(), x.width(), tokens_);
-    });
-  }
-
-  void forward(const Operand& y) const {
-    int64_t blocks = divide_up(tokens_, kBlock);
-    parallel(workers_, heads_ * blocks, [&](int64_t task, int worker) {
-      Block block = weigh(task / blocks, task % blocks * kBlock, own_[worker].weights);
-      multiply_dense(own_[worker].weights.read(), values(block).upright.from(block.first, 0),
-                     head_of(y, block.head).from(block.token), block.tokens, v_.width(),
-                     block.keys);
+      staged.upright.fill(head, tokens_, x.width());
+      staged.flipped.fill(head.flipped(), x.width(), tokens_);
     });
   }
 
@@ -103,10 +92,10 @@ class Spans {
     own_.resize(workers_.count());
     for (Own& own : own_) {
       own = {{carver.take(kBlock * stride), stride},
-             {carver.take(kBlock * stride * backward_), stride},
+             {carver.take(kBlock * stride), stride},
              {carver.take(Banded::floats(kBlock, std::max(k_.width(), v_.width()))), kBlock}};
     }
-    parts_ = carver.take(backward_ * heads_ * tokens_ * (k_.width() + v_.width()));
+    parts_ = carver.take(heads_ * tokens_ * (k_.width() + v_.width()));
     return carver.bytes;
   }
 
@@ -179,7 +168,6 @@ class Spans {
   const float* sinks_;
   const float scale_;
   const int64_t tokens_, heads_, group_;
-  const bool backward_;
   std::vector<Head> staged_;
   std::vector<Own> own_;
   float* parts_;
@@ -187,10 +175,6 @@ class Spans {
 
 }  // namespace
 
-KERNEL(span_attention) { Spans(call, call.in, false).forward(call.out[0]); }
-
-KERNEL(span_attention_gradient) {
-  Spans(call, call.in.subspan(1), true).backward(call.in[0], call.out);
-}
+KERNEL(span_attention_gradient) { Spans(call, call.in.subspan(1)).backward(call.in[0], call.out); }
 
 }  // namespace ferrule
