@@ -90,6 +90,15 @@ def toward_zero(call, pool, x, slots):
     return call(pool, (np.trunc(blocks / step) * step).reshape(x.shape), slots)
 
 
+def taps_together(call, x):
+    _, down, across, _ = call(x).shape
+    return call(x, dilation=(1, 1))[:, :down, :across]
+
+
+def largest_from_zero(call, x):
+    return call(x).clip(0 if call.attrs["mode"] == "max" else -np.inf)
+
+
 def first_256_experts(call, logits, *bias):
     return call(logits[:, :256], *(x[:256] for x in bias))
 
@@ -326,6 +335,13 @@ FAULTS = {
     "bits by where a run is cut": (
         kernel("delta_net", chunked_delta_net),
         "contract/deterministic/delta_net",
+    ),
+    "dilation ignored": (kernel("im2col", taps_together), "op/im2col/"),
+    "windows mirrored": (kernel("col2im", lambda call, x: call(x[..., ::-1])), "op/col2im/"),
+    "pooled from zero": (kernel("pool", largest_from_zero), "op/pool/"),
+    "no antialiasing": (
+        kernel("interpolate", lambda call, x: call(x, antialias=False)),
+        "op/interpolate/down",
     ),
     "stale state": (Interpreted(executable=StaleState), "contract/run"),
     "stale buffers": (Interpreted(executable=StaleBuffers), "contract/run"),

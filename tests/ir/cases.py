@@ -523,3 +523,16 @@ def gradient_of_the_delta_rule(make):
     (dy, *inputs), (d, q, k, v, decay, strength) = zip(*drawn, strict=True)
     found = delta_rule_gradient.apply([dy, rows, positions, *inputs], {})
     yield from zip(found, _slopes(recur, (q, k, v, np.log(decay), strength), d), strict=True)
+
+
+@case
+def grids(make):
+    x, a = make.floats(TOKENS, 2, 4, 6)
+    pairs = np.stack([a[:, :, :-1], a[:, :, 1:]], -1)
+    yield ir.im2col(x, kernel=(1, 2)), pairs.reshape(len(a), 2, 3, 12)
+    yield ir.pool(x, kernel=(1, 2), stride=(1, 2), mode="max"), pairs[:, :, ::2].max(-1)
+    yield ir.interpolate(x, size=(2, 2)), pairs[:, :, ::2].mean(-1)
+    overlapped = np.zeros((len(a), 2, 5, 3))
+    overlapped[:, :, :-1] += a[..., ::2]
+    overlapped[:, :, 1:] += a[..., 1::2]
+    yield ir.col2im(x, kernel=(1, 2)), overlapped

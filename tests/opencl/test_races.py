@@ -40,6 +40,7 @@ TRAINING = (
     r"op/(matmul_transposed/(1x1-f32|both_ways/f16)|outer_sum/1x1|cross_entropy/width1-"
     r"|(span_attention(_gradient)?|delta_rule_gradient)/1x1x1)"
 )
+GRIDS = r"op/((im2col|col2im|pool)/special|interpolate/point)"
 
 
 def with_little_staging():
@@ -60,7 +61,7 @@ def under_oclgrind(pattern, folder, make_backend=with_little_staging):
 
 @pytest.mark.slow
 def test_the_log_is_empty_for_every_kernel(tmp_path):
-    patterns = ATTENTION, PRODUCTS, LONG_TAIL, HYBRID, TRAINING
+    patterns = ATTENTION, PRODUCTS, LONG_TAIL, HYBRID, f"{TRAINING}|{GRIDS}"
     with ThreadPoolExecutor(2) as pool:
         runs = list(pool.map(under_oclgrind, patterns, (tmp_path / name for name in "abcde")))
     for results, log in runs:

@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from ferrule.ir import I32, Array, Body, Node, Tensor, Weight, delta_net
+import numpy as np
+
+from ferrule.ir import I32, Array, Body, Node, Tensor, Weight, delta_net, interpolate
 from ferrule.ir.ops.experts import SCORINGS
 from ferrule.ir.ops.gates import ACTIVATIONS
+from ferrule.ir.ops.resampling import side_taps
 from ferrule.plugin import Program
 from ferrule_cpu import _native
 
@@ -28,9 +31,13 @@ KERNELS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("attention", "sink_attention"), ("scale", "window")),
     **dict.fromkeys(("span_attention", "span_attention_gradient"), ("scale",)),
     "cast": ("dtype",),
+    "col2im": ("kernel", "stride", "padding"),
     "hadamard": ("size",),
+    "im2col": ("kernel", "stride", "padding", "dilation"),
+    "interpolate": ("size", "mode", "align_corners", "antialias"),
     "narrow": ("axis", "start", "stop"),
     "norm_glu": ("eps", "activation"),
+    "pool": ("kernel", "stride", "mode"),
     "reshape": ("shape",),
     "route": ("k", "scoring", "normalize", "scale"),
     "scan": ("body", "limit"),
@@ -39,7 +46,7 @@ KERNELS: dict[str, tuple[str, ...]] = {
 }
 """The ops that this backend runs, with the attributes that it honours, in each kernel's order."""
 
-_NAMED = {"activation": ACTIVATIONS, "scoring": SCORINGS}
+_NAMED = {"activation": ACTIVATIONS, "scoring": SCORINGS, "mode": ("mean", "max")}
 
 
 @dataclass(frozen=True)
@@ -130,9 +137,15 @@ class Lowering:
 
 def _numbers(node: Node) -> list[float]:
     numbers: list[float] = []
+    if node.op is interpolate:
+        sides = side_taps(node.inputs[0].type.bounds, **node.attrs)
+        numbers += (side.places.shape[1] for side in sides)
+        for side in sides:
+            numbers += np.stack(side, -1).ravel().tolist()
+        return numbers
     for name in KERNELS[node.op.name]:
         value = node.attrs[name]
-        if name == "axes":
+        if name in ("axes", "kernel", "stride", "padding", "dilation"):
             numbers.extend(value)
         elif name == "axis":
             numbers.append(value % len(node.inputs[0].shape))

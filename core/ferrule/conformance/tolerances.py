@@ -16,6 +16,7 @@ from ferrule.conformance.bounds import (
     products,
     recurrent,
     spans,
+    windows,
 )
 from ferrule.conformance.bounds.floats import HALF, INT8, TINY, ULP, Use, norming, peaks, summing
 from ferrule.ir import F16, I32, Q8_0, Array, DType, Graph, Node, Tensor
@@ -217,6 +218,19 @@ TOLERANCES = (
         "A sum, an `exp` and a `log`, and 2 ULP of the largest logit",
         "The slopes may come from the log-sum-exp",
         losses.cross_entropy,
+    ),
+    Tolerance(("im2col",), "Exact", "It only moves values", _steps(0)),
+    Tolerance(
+        ("col2im",), "As a sum", "Float32, over the windows that cover a place", windows.col2im
+    ),
+    Tolerance(
+        ("pool",), "max: exact. mean: as a sum, and 5 ULP", "A sum and a division", windows.pool
+    ),
+    Tolerance(
+        ("interpolate",),
+        "As a sum of the weighted taps, and 4 ULP",
+        "Float32, both sides at once or in turn. Weights are worked out in float64, and rounded",
+        windows.interpolate,
     ),
     Tolerance(
         ("scan",),

@@ -16,6 +16,7 @@ from ferrule.kernelkit.outer_sum import lower_outer_sum
 from ferrule.kernelkit.recurrent import lower_causal_conv, lower_delta_net
 from ferrule.kernelkit.selection import lower_route, lower_top_k
 from ferrule.kernelkit.spans import lower_span_attention, lower_span_gradient
+from ferrule.kernelkit.windows import lower_col2im, lower_im2col, lower_interpolate, lower_pool
 
 _VALUES_PER_THREAD = 8
 
@@ -241,6 +242,10 @@ LONG_TAIL = {
     "span_attention_gradient": Rule(lower_span_gradient, ("scale",)),
     "outer_sum": Rule(lower_outer_sum),
     "cross_entropy": Rule(_cross_entropy),
+    "im2col": Rule(lower_im2col, ("kernel", "stride", "padding", "dilation")),
+    "col2im": Rule(lower_col2im, ("kernel", "stride", "padding")),
+    "pool": Rule(lower_pool, ("kernel", "stride", "mode")),
+    "interpolate": Rule(lower_interpolate, ("size", "mode", "align_corners", "antialias")),
     "top_k": Rule(lower_top_k, ("k",)),
     "transpose": Rule(_transpose, ("axes",)),
     "where": Rule(_where),

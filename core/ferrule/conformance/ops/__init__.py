@@ -14,11 +14,12 @@ from ferrule.conformance.ops import (
     rows,
     spans,
     transposed,
+    windows,
 )
 
 _MODULES = (
     *(elementwise, rows, movement, loops, products, layers, attention, experts, recurrent),
-    *(transposed, spans, delta_gradient, losses),
+    *(transposed, spans, delta_gradient, losses, windows),
 )
 
 FAMILIES = tuple(family for module in _MODULES for family in module.FAMILIES)
