@@ -33,15 +33,17 @@ struct QueryBand {
   float *queries, *mixed;
 };
 
-// c[rows][kBand] becomes a b, or if it `Adds`, gains that. The tiles are inlined here: they are
-// short, and a call to each would cost a tenth of its time.
+// c[rows][kBand] becomes a b, or if it `Adds`, gains that. Its tiles are short, so the whole
+// ones are inlined.
 template <bool Adds>
 TILE void multiply_band(Strided a, const float* b, int64_t rows, int64_t depth, float* c) {
-  for (int64_t i = 0; i < rows; i += kFloatTokens) {
-    with_constant<kFloatTokens>(rows - i, [&](auto count) {
-      band_tile<count>(a.at(i, 0), b, depth, {c + i * kBand, kBand}, Adds);
-    });
-  }
+  auto tile = [&](int64_t i, auto count) {
+    band_tile<count>(a.at(i, 0), b, depth, {c + i * kBand, kBand}, Adds);
+  };
+  int64_t i = 0;
+  for (; i + kFloatTokens <= rows; i += kFloatTokens)
+    tile(i, std::integral_constant<int, kFloatTokens>());
+  if (i < rows) with_constant<kFloatTokens - 1>(rows - i, [&](auto count) { tile(i, count); });
 }
 
 class SpanAttention {
@@ -91,8 +93,9 @@ class SpanAttention {
       bands[i] = start(head, token + i * kBand, next);
       low = std::min(low, bands[i].low), high = std::max(high, bands[i].high);
     }
-    for (int64_t chunk = low; chunk < high; chunk += kKeys) {
+    for (int64_t chunk = low, ahead = token; chunk < high; chunk += kKeys) {
       for (QueryBand& band : bands) {
+        for (int i = 0; i < 2 && ahead < token + kBlock; ++i) ask_for(head, ahead++);
         int64_t key = std::max(chunk, band.low), count = std::min(chunk + kKeys, band.high) - key;
         if (count <= 0) continue;
         Strided keys{keys_ + (first_row + key) * k_.width(), k_.width(), 1};
@@ -103,6 +106,15 @@ class SpanAttention {
       }
     }
     for (size_t i = 0; i < bands.size(); ++i) write(bands[i], head, token + i * kBand);
+  }
+
+  // A head's rows lie too far apart for the hardware to prefetch. This asks for a token's result,
+  // and for its like among the next task's queries.
+  void ask_for(int64_t head, int64_t token) const {
+    int64_t row = token * q_.shape[1] + head, next = row + kBlock * q_.shape[1];
+    for (int64_t j = 0; j < v_.width(); j += 16)
+      prefetch<2, true>(call_.out[0].floats() + row * v_.width() + j);
+    for (int64_t j = 0; j < q_.width(); j += 16) prefetch<2>(q_.floats() + next * q_.width() + j);
   }
 
   QueryBand start(int64_t head, int64_t token, float* room) const {
@@ -118,7 +130,8 @@ class SpanAttention {
       band.inner_low = std::max(band.inner_low, first);
       band.inner_high = std::min(band.inner_high, end);
       const float* query = q_.floats() + ((token + i) * q_.shape[1] + head) * q_.width();
-      for (int64_t j = 0; j < q_.width(); ++j) band.queries[j * kBand + i] = query[j] * scale;
+      for (int64_t j = 0, width = q_.width(); j < width; ++j)
+        room[j * kBand + i] = query[j] * scale;
     }
     // From -inf, a query that has seen no key yet would make a NaN.
     band.peaks[0] = band.peaks[1] = splat(std::max(sink, -FLT_MAX));
@@ -127,7 +140,7 @@ class SpanAttention {
   }
 
   // Turns scores into weights, and brings what the band has summed to their scale.
-  void soften(QueryBand& band, int64_t key, int64_t count, float* scores) const {
+  TILE void soften(QueryBand& band, int64_t key, int64_t count, float* scores) const {
     auto* rows = reinterpret_cast<Floats(*)[2]>(scores);
     if (key < band.inner_low || key + count > band.inner_high) {
       for (int64_t i = 0; i < count; ++i) {
@@ -138,23 +151,24 @@ class SpanAttention {
     }
     Floats peaks[2] = {band.peaks[0], band.peaks[1]}, totals[2] = {};
     for (int64_t i = 0; i < count; ++i)
-      for (int v = 0; v < 2; ++v) peaks[v] = max(peaks[v], rows[i][v]);
+      repeat<2>([&](auto v) { peaks[v] = max(peaks[v], rows[i][v]); });
     for (int64_t i = 0; i < count; ++i)
-      for (int v = 0; v < 2; ++v) totals[v] += rows[i][v] = fading(rows[i][v] - peaks[v]);
+      repeat<2>([&](auto v) { totals[v] += rows[i][v] = fading(rows[i][v] - peaks[v]); });
     auto* mixed = reinterpret_cast<Floats(*)[2]>(band.mixed);
-    for (int v = 0; v < 2; ++v) {
+    repeat<2>([&](auto v) {
       Floats decay = fading(band.peaks[v] - peaks[v]);
       band.peaks[v] = peaks[v];
       band.totals[v] = fma(band.totals[v], decay, totals[v]);
       for (int64_t j = 0, width = v_.width(); j < width; ++j) mixed[j][v] *= decay;
-    }
+    });
   }
 
   void write(const QueryBand& band, int64_t head, int64_t token) const {
     for (int64_t i = 0; i < std::min<int64_t>(kBand, tokens_ - token); ++i) {
       float total = band.totals[i / kLanes][i % kLanes], inverse = total ? 1 / total : 0;
       float* out = call_.out[0].floats() + ((token + i) * q_.shape[1] + head) * v_.width();
-      for (int64_t j = 0; j < v_.width(); ++j) out[j] = band.mixed[j * kBand + i] * inverse;
+      for (int64_t j = 0, width = v_.width(); j < width; ++j)
+        out[j] = band.mixed[j * kBand + i] * inverse;
     }
   }
 
