@@ -29,6 +29,7 @@ def test_a_stream_is_the_sound_of_one_call_and_of_one_decode(model):
     assert error(np.concatenate(streamed), expected) < TOLERANCE
 
 
+@pytest.mark.slow
 def test_a_line_that_never_ends_stops_at_the_cap(tmp_path):
     """With no voice at all, and for longer than the decoder's window."""
     endless = oracle(end_bias=-100)
@@ -54,6 +55,7 @@ def test_a_pack_sets_the_padding_and_the_tail(tmp_path, pack, line, frames):
     assert error(found, eager.speak([line], after_end=frames - 7)) < TOLERANCE
 
 
+@pytest.mark.slow
 def test_a_drifting_head_in_a_pack_with_no_token_before_the_voice(tmp_path):
     drifting, voice = oracle("drifting"), np.pad(recording(0.4), (0, RATE // 2))
     files = write_files(tmp_path, drifting, voice_bos=False)

@@ -46,6 +46,7 @@ def test_voices(model, wav):
         model.speak("Hi", voice="albo", stream=True)
 
 
+@pytest.mark.slow
 def test_a_voice_sounds_the_same_once_it_has_been_dropped(model):
     first = said(model, voice="marius")
     for index in range(9):
@@ -188,6 +189,7 @@ def test_damaged_weights_give_an_error_and_no_noise(tmp_path):
         assert not any(held(model))
 
 
+@pytest.mark.slow
 def test_text_imports_none_of_it():
     code = "import sys, ferrule.cli.app; sys.exit(any(map(sys.modules.get, sys.argv[1:])))"
     unwanted = "soundfile", "ferrule.engine.speech", "ferrule.models.pocket_tts"

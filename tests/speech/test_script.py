@@ -9,6 +9,7 @@ from ferrule.engine.speech.script import CHUNK_TOKENS, Script
 from ferrule.errors import ModelError
 from ferrule.models.pocket_tts import Pack
 from ferrule.text import Tokenizer
+from ferrule.weights.sentencepiece_model import read_unigram
 from tests.speech.files import vocabulary
 from tests.speech.oracle import CORPUS, pieces
 
@@ -21,23 +22,18 @@ def texts():
     return ["", *CORPUS, *("".join(draw.choices(parts, k=draw.randint(1, 9))) for _ in range(300))]
 
 
-def charsmap(processor):
-    """Field 2 of the normalizer, which follows its name."""
-    rest = processor.serialized_model_proto().partition(b"\x0a\x08nmt_nfkc\x12")[2]
-    size = sum((byte & 0x7F) << 7 * place for place, byte in enumerate(rest[:3]))
-    return list(rest[3 : 3 + size])
-
-
-@pytest.mark.parametrize("kind", ["identity", "no bytes", "nfkc"])
-def test_ids_are_those_of_sentencepiece(kind):
-    processor, keys = pieces(), {}
-    if kind == "no bytes":
-        processor = pieces(byte_fallback=False)
-    elif kind == "nfkc":
-        processor = pieces(normalization_rule_name="nmt_nfkc", remove_extra_whitespaces=True)
-        keys = {"precompiled_charsmap": charsmap(processor), "remove_extra_whitespaces": True}
-    metadata = vocabulary(processor) | {f"tokenizer.ggml.{k}": v for k, v in keys.items()}
-    tokenizer = Tokenizer(metadata)
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"byte_fallback": False, "add_dummy_prefix": False},
+        {"normalization_rule_name": "nmt_nfkc", "remove_extra_whitespaces": True},
+    ],
+)
+def test_ids_are_those_of_sentencepiece(tmp_path, changes):
+    processor, path = pieces(**changes), tmp_path / "tokenizer.model"
+    path.write_bytes(processor.serialized_model_proto())
+    tokenizer = Tokenizer({f"tokenizer.ggml.{k}": v for k, v in read_unigram(path).items()})
     for text in texts():
         found, expected = tokenizer.encode(text, parse_special=False), processor.encode(text)
         # "..." is ".." and "." in either order. Their scores tie, and rounding picks one.

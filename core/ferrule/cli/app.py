@@ -13,6 +13,7 @@ from ferrule.cli.new_backend import new_backend
 from ferrule.cli.perplexity import perplexity
 from ferrule.cli.run import run
 from ferrule.cli.serve import serve
+from ferrule.cli.speak import speak
 
 app = typer.Typer(
     help="Runs GGUF language models.",
@@ -25,6 +26,7 @@ app = typer.Typer(
 
 COMMANDS = (
     run,
+    speak,
     serve,
     devices,
     inspect,

@@ -72,7 +72,8 @@ def misfit(projector: Checkpoint, model: Checkpoint, problem: str) -> ModelError
 def projector_type(checkpoint: Checkpoint) -> object:
     """A file with two encoders names each one's."""
     metadata = checkpoint.metadata
-    return metadata.get("clip.vision.projector_type") or metadata.get("clip.projector_type")
+    keys = (f"clip.{kind}projector_type" for kind in ("vision.", "", "gen.audio."))
+    return next(filter(None, map(metadata.get, keys)), None)
 
 
 def run_graph(projector: Projector, key: Hashable) -> Graph:

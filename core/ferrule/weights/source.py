@@ -63,8 +63,11 @@ def _find_projector(source: str) -> Checkpoint | None:
     path = expand_path(source)
     try:
         if path.is_dir():
+            from ferrule.weights import pocket_folder
             from ferrule.weights.conversion import open_tower
 
+            if pocket_folder.is_pocket_folder(path):
+                return pocket_folder.open_codec(path)
             return open_tower(path, os.fsencode(path.resolve().name).decode(errors="replace"))
         if not path.exists():
             raise ModelError(
@@ -130,8 +133,12 @@ def _find(
 
 def _open(path: Path, name: str, quantizing: bool, progress: bool) -> Checkpoint:
     if path.is_dir():
-        from ferrule.weights import cache, conversion
+        from ferrule.weights import cache, conversion, pocket_folder
 
+        if pocket_folder.is_pocket_folder(path):
+            if quantizing:
+                raise InputError(f"{path} is a speech model, and only its GGUF can be quantized.")
+            return pocket_folder.open_backbone(path)
         # A folder's name may hold bytes that are not UTF-8, and metadata may not.
         name = os.fsencode(name).decode(errors="replace")
         if quantizing:

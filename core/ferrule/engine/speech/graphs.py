@@ -1,4 +1,4 @@
-"""The four graphs of speech: a prompt, a frame, the frame's sound, and a stretch of a voice."""
+"""The graphs of speech: a prompt, a frame, the frame's sound, and a stretch of a voice."""
 
 from __future__ import annotations
 
@@ -49,6 +49,20 @@ def prompt_graph(backbone: Backbone, layout: CacheLayout) -> Graph:
     backbone.hidden(
         _embedded(backbone, step, ir.input("given", [tokens, backbone.cfg.width])), step
     )
+    return Graph({}, step.updates)
+
+
+def recall_graph(backbone: Backbone, layout: CacheLayout) -> Graph:
+    """It fills the cache with keys and values that are given, for each layer in turn."""
+    cfg, tokens = backbone.cfg, Dim("tokens", layout.chunk)
+    step = PagedStep(tokens, Dim("sequences", 1), layout)
+    given = ir.input("given", [tokens, 2 * cfg.layers, cfg.width])
+    for layer in range(cfg.layers):
+        k, v = (
+            ir.narrow(given, start=at, stop=at + 1, axis=1).reshape(tokens, cfg.heads, cfg.head_dim)
+            for at in (2 * layer, 2 * layer + 1)
+        )
+        step.attend(layer, k, k, v, scale=1)  # Nothing reads its result, so only the writes run.
     return Graph({}, step.updates)
 
 

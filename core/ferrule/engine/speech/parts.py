@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,7 @@ from ferrule.models.pocket_tts import (
 from ferrule.models.registry import SPEAKS
 from ferrule.nn import Settings, Weights
 from ferrule.text import Tokenizer
-from ferrule.weights import Checkpoint
+from ferrule.weights import Checkpoint, pocket_folder
 
 CONTEXT = 1024
 """It holds a voice, a line and the line's frames."""
@@ -44,8 +45,10 @@ class Parts:
     encoder: VoiceEncoder | None
     tokenizer: Tokenizer
     pack: Pack
-    voices: Mapping[str, Array]
-    """The rows of those that the projector stores. The first is the default."""
+    voices: Mapping[str, Callable[[], Array]]
+    """Those that it comes with, of which the first is the default. Each gives its frames'
+    embeddings, or if the model `recalls`, the keys and values that they leave."""
+    recalls: bool
 
     @property
     def audio_bos(self) -> int:
@@ -89,16 +92,23 @@ def read_parts(model: Checkpoint, projector: Checkpoint) -> Parts:
             graphs.voice_graph(encoder, _TRIAL)
         voices = _stored_voices(projector, weights, width)
     pack = PACKS.get(str(metadata.get(f"{_GENERATOR}.model_variant")), Pack())
-    return Parts(backbone, generator, encoder, tokenizer, pack, voices)
+    if files := pocket_folder.voice_files(model.path):
+        read = partial(pocket_folder.read_voice, layers=backbone.cfg.layers, width=width)
+        voices = {name: partial(read, file, most=_MOST_VOICE_ROWS) for name, file in files.items()}
+    return Parts(backbone, generator, encoder, tokenizer, pack, voices, bool(files))
 
 
-def _stored_voices(projector: Checkpoint, weights: Weights, width: int) -> dict[str, Array]:
-    voices, default = {}, projector.metadata.get(f"{_GENERATOR}.default_voice")
+def _stored_voices(
+    projector: Checkpoint, weights: Weights, width: int
+) -> dict[str, Callable[[], Array]]:
+    voices: dict[str, Callable[[], Array]] = {}
+    default = projector.metadata.get(f"{_GENERATOR}.default_voice")
     for name in projector.tensors:
         if name.startswith(_VOICE):
             if (count := weights.tensor(name, None, width).type.bounds[0]) > _MOST_VOICE_ROWS:
                 raise ModelError(f"its {name} has {count:,} frames, and {_MOST_VOICE_ROWS} fit")
-            voices[name.removeprefix(_VOICE)] = np.array(projector.tensors[name].values())
+            rows = np.array(projector.tensors[name].values())  # A copy, so that the file can close.
+            voices[name.removeprefix(_VOICE)] = rows.copy
     return dict(sorted(voices.items(), key=lambda voice: voice[0] != default))
 
 

@@ -9,6 +9,7 @@ from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.random import default_rng  # Not on first use: its import swallows a signal's exception.
 
 from ferrule.engine.cache import PAGE_SIZE
 from ferrule.engine.paged import Tokens
@@ -54,7 +55,7 @@ class Speaker:
         self, lines: Iterable[Line], voice: str | Sound | None, temperature: float, seed: int | None
     ) -> Generator[Array, None, None]:
         """Each line starts again from the voice, with a decoder that has no past."""
-        stages, sequence, random = self._stages, Tokens([]), np.random.default_rng(seed)
+        stages, sequence, random = self._stages, Tokens([]), default_rng(seed)
 
         def noise() -> Array:
             return random.standard_normal((1, self._latent), np.float32) * math.sqrt(temperature)
@@ -104,25 +105,26 @@ class Speaker:
     def _start(self, sequence: Tokens, voice: str | Sound) -> None:
         key = voice if isinstance(voice, str) else hashlib.sha256(voice.samples.data).digest()
         if kept := self._kept.get(key):
-            rows = kept.rows[len(self._voice_bos) :]
+            ids, rows = kept.ids, kept.rows
         else:
-            rows = self._stored[voice] if isinstance(voice, str) else self._encoded(voice.samples)
-        self._turns.call(self._resume, sequence, key, rows)
+            rows = self._stored[voice]() if isinstance(voice, str) else self._encoded(voice.samples)
+            ids = [ROW] * len(rows)
+            if rows.ndim == 2:  # Keys and values have that token's among them.
+                ids, rows = self._voice_bos + ids, np.pad(rows, ((len(self._voice_bos), 0), (0, 0)))
+        self._turns.call(self._resume, sequence, key, ids, rows)
 
-    def _resume(self, sequence: Tokens, key: str | bytes, rows: Array) -> None:
+    def _resume(self, sequence: Tokens, key: str | bytes, ids: list[int], rows: Array) -> None:
         """A voice takes the same steps whether or not it was kept, and so gives the same sound."""
         stages = self._stages
-        voice = self._kept.pop(key) if key in self._kept else self._primed(rows)
+        voice = self._kept.pop(key) if key in self._kept else self._primed(ids, rows)
         self._kept[key] = voice
         if len(self._kept) > _KEPT_VOICES:
             stages.backbone.release(self._kept.pop(next(iter(self._kept))).primed)
         stages.fork(voice.primed, sequence)
         stages.prompt(sequence, voice.ids[sequence.cached :], voice.rows[sequence.cached :])
 
-    def _primed(self, rows: Array) -> _Voice:
-        ids = self._voice_bos + [ROW] * len(rows)
-        voice = _Voice(ids, np.pad(rows, ((len(self._voice_bos), 0), (0, 0))), Tokens([]))
-        whole = len(ids) - len(ids) % PAGE_SIZE
+    def _primed(self, ids: list[int], rows: Array) -> _Voice:
+        voice, whole = _Voice(ids, rows, Tokens([])), len(ids) - len(ids) % PAGE_SIZE
         try:
             self._stages.prompt(voice.primed, ids[:whole], voice.rows[:whole])
         except BaseException:

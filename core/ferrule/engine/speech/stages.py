@@ -39,17 +39,22 @@ class Stages:
             "prompt": (self.backbone, partial(graphs.prompt_graph, parts.backbone)),
             "sound": (self.decoder, partial(graphs.sound_graph, parts.generator)),
         }
+        if parts.recalls:
+            self._plans["recall"] = self.backbone, partial(graphs.recall_graph, parts.backbone)
         if parts.encoder:
             self._plans["voice"] = self.encoder, partial(graphs.voice_graph, parts.encoder)
         for name, (cache, build) in self._plans.items():
             cache.plan(name, partial(build, cache.layout))
 
     def prompt(self, sequence: Tokens, ids: Sequence[int], rows: Array | None = None) -> None:
-        """`rows` has one for each id, which counts where that is `graphs.ROW`."""
+        """`rows` has an embedding for each id, which counts where that is `graphs.ROW`. With a
+        third axis, it has each one's keys and values instead."""
         rows = np.zeros((len(ids), self._width), np.float32) if rows is None else rows
         for start in range(0, len(ids), _PROMPT_CHUNK):
             part = slice(start, start + _PROMPT_CHUNK)
-            self._run("prompt", sequence, ids[part], given=rows[part])
+            self._run(
+                "prompt" if rows.ndim == 2 else "recall", sequence, ids[part], given=rows[part]
+            )
 
     def frame(self, sequence: Tokens, token: int, last: Array, noise: Array) -> tuple[Array, float]:
         """The next latent, and the score for the speech having ended."""

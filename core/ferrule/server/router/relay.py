@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 
 import httpx2
 from starlette.responses import Response
@@ -38,9 +39,12 @@ async def relay(
     try:
         async with http.stream(scope["method"], url, content=body, headers=child.headers) as answer:
             headers = {key: answer.headers[key] for key in _PASSED_BACK if key in answer.headers}
-            if headers.get("content-type", "").startswith("text/event-stream"):
+            kind, sized = headers.get("content-type", ""), "content-length" in answer.headers
+            if kind.startswith(("text/event-stream", "audio/")) and not sized:
                 raw = [(key.encode(), value.encode()) for key, value in headers.items()]
                 await send({"type": "http.response.start", "status": 200, "headers": raw})
+                if kind.startswith("audio/"):
+                    return await _sound(answer, send)
                 last = await _stream(answer, child, scope["path"], send)
                 return await send({"type": "http.response.body", "body": last})
             whole = Response(await answer.aread(), answer.status_code, headers)
@@ -61,6 +65,14 @@ async def _stream(answer: httpx2.Response, child: Child, path: str, send: Send) 
     except httpx2.TransportError:
         return failure(Refusal(503, await _loss(child)), path).encode()
     return rest
+
+
+async def _sound(answer: httpx2.Response, send: Send) -> None:
+    """It has no place for an error, so if the child's is cut short, so is this one."""
+    with contextlib.suppress(httpx2.TransportError):
+        async for data in answer.aiter_raw():
+            await send({"type": "http.response.body", "body": data, "more_body": True})
+        await send({"type": "http.response.body", "body": b""})
 
 
 async def _loss(child: Child) -> str:
