@@ -56,7 +56,7 @@ def arm_guest(tier: str) -> Path:
 
 def assert_kernels_pass(library: Path, **environment: str) -> None:
     """Runs all the tests of kernels on a library, in a process of their own."""
-    names = "kernels", "matmul", "attention", "experts", "recurrent"
+    names = "kernels", "matmul", "attention", "experts", "recurrent", "encoders"
     files = [f"tests/cpu/test_{name}.py" for name in names]
     run = subprocess.run(
         [sys.executable, "-m", "pytest", "-xq", "--capture=sys", *files],
