@@ -17,9 +17,9 @@ from tests.kernelkit.gpu_checks import (
 )
 from tests.kernelkit.hybrid_checks import HybridChecks
 from tests.models.oracles import ArchitectureChecks
-from tests.train.learners import TrainingChecks
 from tests.models.tiny import random_ids, write_llama
 from tests.text.vocabularies import SMOLLM
+from tests.train.learners import TrainingChecks
 
 
 @pytest.mark.usefixtures("gpu")

@@ -23,7 +23,7 @@ _TEMPLATE = (
 
 def save_tokenizer(folder, tokenizer, bos, picture):
     tokenizer.save(str(folder / "tokenizer.json"))
-    names = {"bos_token": bos, "tokenizer_class": "PreTrainedTokenizerFast"}
+    names = {"bos_token": bos, "add_bos_token": True, "tokenizer_class": "PreTrainedTokenizerFast"}
     template = {"chat_template": _TEMPLATE.replace("PICTURE", picture)} if picture else {}
     write_json(folder / "tokenizer_config.json", names | template)
 

@@ -7,17 +7,14 @@ A backend such as cpu,cpu is a group.
 
 import argparse
 import contextlib
-import os
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from tests.cuda.emulation.gpu import Gpu
-from tests.opencl.setups import QUICK_POCL
+from tests.software import software_devices
 from tests.speech.agreement import TOLERANCE, worst_error
 from tests.speech.release import write_original
-from tests.vulkan.setups import SETUPS
 
 # It needs protobuf only for these settings of the tokenizer, and the tests do not install that.
 _CONVERT = """
@@ -54,10 +51,8 @@ def main():
     parser.add_argument("--software", action="store_true", help="use the tests' devices")
     options = parser.parse_intermixed_args()
     errors = []
-    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as devices:
-        if options.software:
-            os.environ.update(QUICK_POCL | SETUPS["subgroups-4"].environment())
-            devices.enter_context(contextlib.closing(Gpu()))
+    devices = software_devices() if options.software else contextlib.nullcontext()
+    with devices, tempfile.TemporaryDirectory() as scratch:
         write_original(folder := (options.keep or Path(scratch)).resolve() / "english")
         files = convert(options.checkout, folder)
         for name in options.backends:

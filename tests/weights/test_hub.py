@@ -202,3 +202,15 @@ def test_a_drafting_head_is_not_taken_for_the_model(hub, head):
     hub.add("tiny-instruct-Q8_0.gguf", f"{head}-t-Q8_0.gguf")
     for name in ("acme/tiny", "acme/tiny:Q8_0"):
         assert open_checkpoint(name).path.name == "tiny-instruct-Q8_0.gguf"
+
+
+def test_a_projector_comes_with_its_model_unless_it_is_switched_off(hub):
+    hub.add("tiny-Q4_K_M.gguf", "mmproj-Q8_0.gguf", "mmproj-tiny-f16.gguf", "mmproj-F32.gguf")
+    assert open_checkpoint("acme/tiny", mmproj=None).companion.name == "mmproj-tiny-f16.gguf"
+    assert hub.fetched == ["mmproj-tiny-f16.gguf", "tiny-Q4_K_M.gguf"]
+    shutil.rmtree(hub.local)
+    assert open_checkpoint("acme/tiny", mmproj=False).companion is None
+    assert open_checkpoint("acme/tiny", mmproj=None).companion is None
+    assert open_checkpoint("acme/tiny", mmproj=True).companion.name == "mmproj-tiny-f16.gguf"
+    hub.online = False
+    assert open_checkpoint("acme/tiny", mmproj=True).companion.name == "mmproj-tiny-f16.gguf"

@@ -1,14 +1,11 @@
 """`ferrule convert`: a model as a GGUF file of another type."""
 
-import contextlib
-import signal
-import sys
-from collections.abc import Iterator
 from typing import Annotated
 
 import typer
 
 from ferrule.cli import flags
+from ferrule.cli.signals import unwinding
 from ferrule.cli.terminal import note, show, size
 from ferrule.convert.mixes import MIXES, find_mix
 from ferrule.engine.options import LoadOptions
@@ -31,16 +28,24 @@ def convert(
     base: Annotated[
         str | None, typer.Option(metavar="MODEL", help="The model that a PEFT folder adapts.")
     ] = None,
+    mmproj: Annotated[
+        bool,
+        typer.Option("--mmproj", help="Write the model's projector instead, by default in f16."),
+    ] = False,
     load: flags.Values,
 ) -> None:
     """Convert a model to GGUF, merging any adapters, and quantize it. Or convert an adapter."""
-    mix, options = find_mix(_USUAL_TYPE if kind is None else kind), LoadOptions(**load)
+    usual = "f16" if mmproj else _USUAL_TYPE
+    mix, options = find_mix(usual if kind is None else kind), LoadOptions(**load)
+    if mmproj and (base is not None or options.lora):
+        raise InputError("--mmproj writes a projector, so it takes neither --base nor --lora.")
 
     # Their imports would slow every other command.
     from ferrule.convert.destination import check_destination
     from ferrule.convert.importing import import_adapter, is_peft
     from ferrule.convert.merging import merged
     from ferrule.convert.plan import make_plan
+    from ferrule.convert.projector import plan_projector
     from ferrule.convert.sources import open_source
     from ferrule.convert.writing import write
 
@@ -51,28 +56,18 @@ def convert(
                 "An adapter is converted with --base MODEL, and without --type or --lora. To "
                 "merge one, use: ferrule convert MODEL OUT.gguf --lora ADAPTER."
             )
-        with _unwinding_on(signal.SIGTERM, signal.SIGHUP):
+        with unwinding():
             for warning in import_adapter(source, base, path, progress=options.progress):
                 note(f"warning: {warning}")
         return show(f"{path}: {size(path.stat().st_size)} (a LoRA adapter)")
-    opened = open_source(source, progress=options.progress)
-    plan = make_plan(merged(opened, options.adapters) if options.lora else opened, mix, path)
+    if mmproj:
+        plan = plan_projector(source, mix, path, progress=options.progress)
+    else:
+        opened = open_source(source, progress=options.progress)
+        plan = make_plan(merged(opened, options.adapters) if options.lora else opened, mix, path)
     for warning in plan.warnings:
         note(f"warning: {warning}")
-    with _unwinding_on(signal.SIGTERM, signal.SIGHUP):
+    with unwinding():
         written = write(plan, threads=options.threads, progress=options.progress)
     shares = ", ".join(f"{name} {share:.0%}" for name, share in plan.shares.items())
     show(f"{path}: {size(written)} ({shares})")
-
-
-@contextlib.contextmanager
-def _unwinding_on(*signals: signal.Signals) -> Iterator[None]:
-    """Left alone, these end the process at once, and the partial file would stay."""
-    fatal = [number for number in signals if signal.getsignal(number) is signal.SIG_DFL]
-    for number in fatal:
-        signal.signal(number, lambda number, _: sys.exit(128 + number))
-    try:
-        yield
-    finally:
-        for number in fatal:
-            signal.signal(number, signal.SIG_DFL)

@@ -14,7 +14,9 @@ from ferrule.engine.devices import Devices
 from ferrule.engine.fit import fit
 from ferrule.engine.footprint import footprint
 from ferrule.engine.options import LoadOptions
+from ferrule.engine.projectors import projector_type
 from ferrule.errors import BackendError, ModelError
+from ferrule.models.registry import SPEAKS
 from ferrule.weights import Checkpoint, open_checkpoint, read_metadata
 
 _SHOWN_ITEMS = 4
@@ -49,7 +51,7 @@ def inspect(source: flags.Source, *, load: flags.Values) -> None:
     show_table(tensors, header=("tensor", "type", "shape", "size"))
     show()
     show_table(summary)  # Late, where hundreds of tensors do not scroll it away.
-    if not dict(summary).keys() & {"problem", "adapter"}:
+    if not dict(summary).keys() & {"problem", "adapter", "projector", "speech"}:
         show()
         _show_estimate(devices, checkpoint, options)
 
@@ -91,6 +93,13 @@ def _summary(checkpoint: Checkpoint, options: LoadOptions) -> list[tuple[str, st
         ranks = [w.shape[-1] for w in weights if w.name.endswith(".lora_b")]
         listed = ", ".join(map(str, sorted(set(ranks))))
         return [*rows, ("adapter", f"{len(ranks)} pairs, of rank {listed}")]
+    if checkpoint.metadata.get("general.architecture") == SPEAKS:
+        return [*rows, ("speech", "`ferrule speak` runs it, with its projector")]
+    if checkpoint.metadata.get("general.architecture") == "clip":
+        return [
+            *rows,
+            ("projector", f"{projector_type(checkpoint)}; give it to a model as --mmproj"),
+        ]
     try:
         needs = footprint(checkpoint, options)
     except ModelError as error:

@@ -13,7 +13,8 @@ from ferrule.cli.loading import options_of
 from ferrule.cli.terminal import note
 from ferrule.engine.options import GenerationOptions
 from ferrule.errors import InputError
-from ferrule.server.router import Entry, find_models
+from ferrule.server.fetching import parse_hosts
+from ferrule.server.router import Entry, find_models, projector_beside
 from ferrule.weights.mapping import expand_path
 
 Layer = dict[str, list[str]]
@@ -22,7 +23,7 @@ Layer = dict[str, list[str]]
 _ALL = "*"
 _OF_AN_ENTRY = "source", "load_on_startup", "stop_timeout"
 _CHOSEN_BY_THE_ROUTER = "host", "port", "alias"
-_PATHS = "source", "draft", "chat_template_file", "slot_save_path"
+_PATHS = "source", "draft", "mmproj", "chat_template_file", "slot_save_path"
 _TEXTS_OR_FILES = "json_schema", "grammar", "chat_template_kwargs"
 _VARIABLES = {"n-parallel": "parallel", "batch": "batch-size", "ubatch": "ubatch-size"}
 """llama-server's LLAMA_ARG_ names that are not their flags' names."""
@@ -51,6 +52,8 @@ def _checked(
     serve_flags.translate(habits, load, generation)
     GenerationOptions(**generation)
     options_of(load)
+    if serving["image_hosts"]:
+        parse_hosts(flags.items(serving["image_hosts"]))
 
 
 _COMMAND = typer.main.get_command(_keys)
@@ -72,7 +75,7 @@ def catalog(
         raise InputError(f"{preset}, [{_ALL}]: model belongs in a model's own section.")
     entries = {}
     for name in sorted(found | sections):
-        layer = shared | sections.get(name, {}) | given
+        layer = _stacked(shared, sections.get(name, {}), given)
         if fault := _fault(layer):
             section = _ALL if fault == _fault(shared | given) else name
             raise InputError(fault if fault == _fault(given) else f"{preset}, [{section}]: {fault}")
@@ -82,14 +85,26 @@ def catalog(
             raise InputError(
                 f"{preset}, [{name}]: --models-dir has no model of that name. Add model = FILE."
             )
+        mmproj = False if values["no_mmproj"] else values["mmproj"]
+        if mmproj is None and not values["source"] and name in found:
+            mmproj = (beside := projector_beside(found[name])) and str(beside)
+            layer |= {"mmproj": [f"--mmproj={mmproj}"]} if mmproj else {}
         passed = _arguments({key: layer[key] for key in layer if key not in _OF_AN_ENTRY})
         entries[name] = Entry(
-            str(source), tuple(passed), values["load_on_startup"], values["stop_timeout"]
+            str(source), tuple(passed), values["load_on_startup"], values["stop_timeout"], mmproj
         )
     if not entries:
         places = " or ".join(str(place) for place in (folder, preset) if place)
         raise InputError(f"There is no model in {places}.")
     return entries
+
+
+def _stacked(*layers: Layer) -> Layer:
+    """A later one wins, also where its --mmproj meets an earlier --no-mmproj."""
+    stack: Layer = {}
+    for layer in layers:
+        stack |= ({"no_mmproj": []} if "mmproj" in layer else {}) | layer
+    return stack
 
 
 def _given(invocation: typer.Context) -> Layer:
@@ -171,7 +186,7 @@ def _value(parameter: Any, text: str, beside: Path, where: str) -> object:
     lines = [value for line in text.split("\n") if (value := _bare(line))]
     if not lines:
         raise InputError(f"{where} has no value. One that starts with # or ; needs quotes.")
-    if parameter.name == "lora":
+    if parameter.name in ("lora", "voice"):
         return [_located(line, beside, where, hub=False) for line in lines]
     if parameter.name == "lora_scaled":
         return [_located_adapter(line, beside, where) for line in lines]
@@ -185,7 +200,7 @@ def _value(parameter: Any, text: str, beside: Path, where: str) -> object:
             raise InputError(f"{where} takes true or false, not {value!r:.80}.")
         return truth
     if parameter.name in _PATHS:
-        return _located(value, beside, where)
+        return _located(value, beside, where, hub=parameter.name != "mmproj")
     if parameter.name in _TEXTS_OR_FILES and value.startswith("@"):
         return f"@{_located(value[1:], beside, where)}"
     return value

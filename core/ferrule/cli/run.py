@@ -3,9 +3,12 @@
 import contextlib
 import importlib
 import json
+import shlex
 import sys
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
@@ -15,6 +18,9 @@ from ferrule.cli.loading import devices_of, load_model
 from ferrule.cli.terminal import note, show, show_json
 from ferrule.engine.options import GenerationOptions
 from ferrule.errors import ContextError, InputError
+from ferrule.media.pictures import Picture, open_picture
+
+_IMAGE = "/image"
 
 
 @flags.grouped(load=flags.LOAD, generation=flags.GENERATION)
@@ -25,6 +31,10 @@ def run(
         typer.Argument(metavar="PROMPT", help="By default, piped input; failing that, a chat."),
     ] = None,
     *,
+    images: Annotated[
+        list[str] | None,
+        typer.Option("--image", metavar="<file>", help="A picture to ask about. May be repeated."),
+    ] = None,
     system: Annotated[str | None, typer.Option(help="The system message.")] = None,
     raw: Annotated[
         bool, typer.Option("--raw", help="Continue the text, with no chat template.")
@@ -37,7 +47,8 @@ def run(
     generation: flags.Values,
 ) -> None:
     """Stream an answer to a prompt, or chat."""
-    for flag, value in ("--system", system), ("--template-variables", template_variables):
+    templated = {"--image": images, "--system": system, "--template-variables": template_variables}
+    for flag, value in templated.items():
         if raw and value is not None:
             raise InputError(f"{flag} needs the chat template, which --raw skips. Leave one out.")
     if not as_json and (generation["logprobs"], generation["prompt_logprobs"]) != (None, None):
@@ -48,15 +59,21 @@ def run(
             template_variables, "--template-variables"
         )
     devices_of(load)
+    pictures = [*map(open_picture, images or ())]
     if prompt is None and not (sys.stdin and sys.stdin.isatty()):
         prompt = _piped_prompt()
     with load_model(source, load) as model:
         history = [] if system is None else [{"role": "system", "content": system}]
         conversation = Conversation(model, generation, raw, as_json, history)
+        if pictures and not conversation.sees:
+            raise InputError(
+                f"{source} takes only text, so it cannot be given an --image. If the model has a "
+                "projector, name that file with --mmproj."
+            )
         if prompt is None:
-            _chat(conversation)
+            _chat(conversation, pictures)
         else:
-            conversation.answer(prompt)
+            conversation.answer(prompt, pictures)
 
 
 @dataclass(frozen=True)
@@ -66,11 +83,17 @@ class Conversation:
     raw: bool
     """Whether each prompt is continued on its own, with no template and so no history."""
     as_json: bool = False
-    history: list[dict[str, str]] = field(default_factory=list)
+    history: list[dict[str, Any]] = field(default_factory=list)
 
-    def answer(self, prompt: str) -> None:
+    @property
+    def sees(self) -> bool:
+        return "image" in self.model.info.modalities and not self.raw
+
+    def answer(self, prompt: str, pictures: Sequence[Picture] = ()) -> None:
         """Streams an answer. What was shown of it joins the history, even if it is interrupted."""
-        question = {"role": "user", "content": prompt}
+        shown = [{"type": "image", "image": picture} for picture in pictures]
+        parts = [*shown, {"type": "text", "text": prompt}]
+        question = {"role": "user", "content": parts if pictures else prompt}
         if self.raw:
             pieces = self.model.generate(prompt, stream=True, **self.options)
         else:
@@ -107,18 +130,42 @@ def _piped_prompt() -> str:
     return prompt
 
 
-def _chat(conversation: Conversation) -> None:
+def _chat(conversation: Conversation, pictures: list[Picture]) -> None:
+    """`pictures` go with the next question."""
     with contextlib.suppress(ImportError):
         importlib.import_module("readline")  # Gives `input` line editing, where Python has it.
     note("Ctrl-C stops an answer, and Ctrl-D ends the chat.")
+    if conversation.sees:
+        note(f"{_IMAGE} FILE adds a picture to the next question.")
     while (prompt := _ask()) is not None:
         try:
-            if prompt.strip():
-                conversation.answer(prompt)
+            if prompt.split(maxsplit=1)[:1] == [_IMAGE]:
+                pictures.append(_picture(conversation, prompt.strip().removeprefix(_IMAGE).strip()))
+            elif prompt.strip():
+                # Or one that is refused would come back with every question.
+                shown, pictures = pictures, []
+                conversation.answer(prompt, shown)
         except KeyboardInterrupt:
             note("(stopped)")
         except ContextError as error:
             note(f"error: {error} Earlier turns count towards it.")
+        except InputError as error:
+            note(f"error: {error}")
+
+
+def _picture(conversation: Conversation, path: str) -> Picture:
+    if not conversation.sees:
+        raise InputError("Pictures need a model that can see, with its --mmproj, and no --raw.")
+    if not path:
+        raise InputError(f"{_IMAGE} takes a file, as in {_IMAGE} photo.jpg.")
+    # A terminal quotes or escapes the name of a file that is dropped on it.
+    with contextlib.suppress(ValueError, OSError):
+        if not Path(path).exists() and len(words := shlex.split(path)) == 1:
+            (path,) = words
+    picture = open_picture(path)
+    height, width, _ = picture.pixels.shape
+    note(f"Added a picture of {width} x {height} pixels.")
+    return picture
 
 
 def _ask() -> str | None:

@@ -56,14 +56,16 @@ def serve(
         devices_of(load)
     if missing := [name for name in _EXTRA if not importlib.util.find_spec(name)]:
         raise FerruleError(f"The server needs {missing[0]}. Install ferrule[serve].")
-    from ferrule.server import app, page, routes
+    from ferrule.engine.speech.model import SpeechModel
+    from ferrule.server import app, fetching, page, routes, speech
     from ferrule.server.gate import Access
     from ferrule.server.service import Service, Settings
 
     name = serving.pop("alias") or Path(source or model or "").name.removesuffix(".gguf")
-    file = serving.pop("chat_template_file")
+    file, voices = serving.pop("chat_template_file"), serving.pop("voice")
     template = flags.text_of(f"@{file}") if file else None
-    settings = Settings(name, generation, chat_template=template, **serving)
+    hosts = fetching.parse_hosts(flags.items(text) if (text := serving.pop("image_hosts")) else ())
+    settings = Settings(name, generation, chat_template=template, image_hosts=hosts, **serving)
     with contextlib.ExitStack() as held:
         # The port comes first, so that one which is taken costs no load.
         listener = held.enter_context(_listener(front["host"], front["port"]))
@@ -77,7 +79,10 @@ def serve(
         else:
             with app.loading(access, listener):
                 loaded = held.enter_context(load_model(source or model or "", load))
-                parts.append(routes.routes(Service(loaded, settings)))
+                if isinstance(loaded, SpeechModel):
+                    parts.append(speech.routes(loaded, name, voices or ()))
+                else:
+                    parts.append(routes.routes(Service(loaded, settings)))
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
         app.serve(parts, access, listener, lambda: note(f"Serving {name} at {url}"))
 

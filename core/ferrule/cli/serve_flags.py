@@ -74,6 +74,9 @@ def _serving(
         Path | None,
         Option(exists=True, file_okay=False, resolve_path=True, help="A folder for saved slots."),
     ] = None,
+    image_hosts: Annotated[
+        Text, Option(metavar="<host,...>", help="Fetch the pictures that link to these hosts.")
+    ] = None,
     voice: Annotated[
         list[Path] | None,
         Option(

@@ -1,6 +1,5 @@
 """`ferrule speak`: text to a sound file."""
 
-import signal
 import sys
 import time
 from typing import Annotated
@@ -8,8 +7,8 @@ from typing import Annotated
 import typer
 
 from ferrule.cli import flags
-from ferrule.cli.convert import _unwinding_on
 from ferrule.cli.loading import devices_of, load_model
+from ferrule.cli.signals import unwinding
 from ferrule.cli.terminal import note, show
 from ferrule.errors import InputError
 
@@ -58,7 +57,7 @@ def speak(
     devices_of(load)
     path, text = sound.destination(out), _piped(MAX_CHARACTERS + 1) if text is None else text
     plain(text)
-    with load_model(source, load) as model, _unwinding_on(signal.SIGTERM, signal.SIGHUP):
+    with load_model(source, load) as model, unwinding():
         start = time.perf_counter()
         pieces = model.speak(text, voice=voice, stream=True, **options)
         if voice is None and not model.voices:

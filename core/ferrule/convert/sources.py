@@ -15,6 +15,7 @@ from ferrule.weights.conversion import plan_conversion
 from ferrule.weights.gguf_file import read_packed_metadata, shard_names
 from ferrule.weights.mapping import expand_path
 from ferrule.weights.pieces import SourceTensor
+from ferrule.weights.pocket_folder import is_pocket_folder
 from ferrule.weights.source import fetch
 
 
@@ -30,7 +31,8 @@ class Source:
     warnings: tuple[str, ...] = ()
 
 
-def open_source(source: str, *, progress: bool) -> Source:
+def locate(source: str, *, progress: bool) -> tuple[Path, str]:
+    """Where the model is, once it is downloaded, and its name."""
     path = expand_path(source)
     name = path.resolve().name if path.exists() else None
     if name is None:
@@ -42,8 +44,13 @@ def open_source(source: str, *, progress: bool) -> Source:
                 f"{source} has only GGUF files. Name the one to convert, such as {source}:F16."
             ) from None
         name = repo.partition("/")[2]
+    return path, os.fsencode(name).decode(errors="replace")
+
+
+def open_source(source: str, *, progress: bool) -> Source:
+    path, name = locate(source, progress=progress)
     if path.is_dir():
-        return _open_folder(source, path, os.fsencode(name).decode(errors="replace"))
+        return _open_folder(source, path, name)
     checkpoint = open_checkpoint(path)
     if not checkpoint.tensors:
         raise ModelError(f"{source} has no tensors, so there is nothing to convert.")
@@ -61,6 +68,11 @@ def open_source(source: str, *, progress: bool) -> Source:
 
 
 def _open_folder(source: str, folder: Path, name: str) -> Source:
+    if is_pocket_folder(folder):
+        raise ModelError(
+            f"{source} is a speech model, which runs as it is. llama.cpp's converter writes its "
+            "GGUF files."
+        )
     conversion = plan_conversion(folder, name)
     if TOKENIZER_JSON not in conversion.metadata:
         raise ModelError(f"{source} has no tokenizer.json, and a GGUF file needs a vocabulary.")

@@ -72,7 +72,7 @@ def fit(devices: Devices, checkpoint: Checkpoint, options: LoadOptions) -> Fit:
     if sight and (rows := sight.projector.both_ways):
         # They cannot take two steps, nor wait for one in which no other request replies.
         options = replace(options, prefill_chunk=max(options.prefill_chunk, rows + MAX_ACTIVE))
-    offload = Offload(devices, _placed_names(checkpoint, step), options, bool(sight))
+    offload = Offload(devices, placed_names(checkpoint, step), options, bool(sight))
     drafter = choose_drafter(checkpoint, network, options)
     if options.lora:  # Drafters go without: they only guess, and the adapted model judges.
         adapters = [(open_adapter(path, checkpoint), scale) for path, scale in options.adapters]
@@ -94,7 +94,7 @@ def fit(devices: Devices, checkpoint: Checkpoint, options: LoadOptions) -> Fit:
         return Fit(survey, choice, chosen, _problem(survey, choice, needs))
 
 
-def _placed_names(checkpoint: Checkpoint, step: Graph) -> list[str]:
+def placed_names(checkpoint: Checkpoint, step: Graph) -> list[str]:
     """Blocks at the end that a step never reads take no memory, and count as no layer."""
     read = (x.origin.name for x in step.constants if isinstance(x.origin, Weight))
     last = max((layer_of(name) or 0 for name in read), default=0)

@@ -104,6 +104,8 @@ def trace_network(checkpoint: Checkpoint) -> tuple[Encoder, Graph]:
         if checkpoint.metadata.get("general.type") == "adapter":
             raise ModelError("it is an adapter. Load its base model, and give this file as lora")
         name = checkpoint.metadata.get("general.architecture")
+        if name == "clip":
+            raise ModelError("it is a projector. Load its model, and give this file as mmproj")
         weights = Weights(without_calibration(checkpoint.tensors))
         network = find_architecture(name)(
             settings := Settings(checkpoint.metadata, str(name)), weights

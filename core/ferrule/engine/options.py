@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 import os
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any, TypeVar
 
 import numpy as np
 
+from ferrule.engine import check
 from ferrule.errors import InputError
 from ferrule.ir.dtypes import WRITABLE
 from ferrule.ir.tensor import OPS
@@ -56,12 +57,12 @@ class CompileOptions:
     unfused: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
-        _integer(self, "threads", 1, MAX_THREADS, optional=True)
-        _flags(self, "strict", "deterministic")
+        check.integer(self, "threads", 1, MAX_THREADS, optional=True)
+        check.flags(self, "strict", "deterministic")
         composites = sorted(name for name, op in OPS.items() if op.decompose)
         if not (isinstance(self.unfused, list | tuple) and not self.unfused):
             wanted = f"a list of some of {', '.join(composites)}"
-            _list(self, "unfused", lambda x: _is_name(x) and x in composites, str, wanted)
+            check.listed(self, "unfused", lambda x: _is_name(x) and x in composites, str, wanted)
 
     @property
     def for_devices(self) -> DeviceOptions:
@@ -100,34 +101,36 @@ class LoadOptions(CompileOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _list(self, "devices", _is_name, str, "a list of backends' names or device ids")
-        _list(self, "tensor_split", _is_share, float, "a list of numbers from 0 to 1e30")
+        check.listed(self, "devices", _is_name, str, "a list of backends' names or device ids")
+        check.listed(self, "tensor_split", _is_share, float, "a list of numbers from 0 to 1e30")
         shares = self.tensor_split
-        _require(shares is None or any(shares), "tensor_split", shares, "above 0 for some device")
+        check.require(
+            shares is None or any(shares), "tensor_split", shares, "above 0 for some device"
+        )
         if self.gpu_layers is not None:
             _layers(self, "gpu_layers", "0 or more, or left out for all")
         if self.n_cpu_moe is not None:
             _layers(self, "n_cpu_moe", "a count of layers, 0 or more")
         _layers(self, "n_cpu_ffn", "a count of layers, 0 or more")
         _patterns(self, "override")
-        _integer(self, "sequences", 1, MAX_SEQUENCES)
-        _integer(self, "context", 1, MAX_CONTEXT, optional=True)
-        _integer(self, "prefill_chunk", 1, MAX_CHUNK)
-        _flags(self, "fit", "progress")
-        _choice(self, "kv_type", KV_TYPES)
-        _choice(self, "advanced_sampling_mode", _SKIPPED)
+        check.integer(self, "sequences", 1, MAX_SEQUENCES)
+        check.integer(self, "context", 1, MAX_CONTEXT, optional=True)
+        check.integer(self, "prefill_chunk", 1, MAX_CHUNK)
+        check.flags(self, "fit", "progress")
+        check.choice(self, "kv_type", KV_TYPES)
+        check.choice(self, "advanced_sampling_mode", _SKIPPED)
         limit = self.prefix_cache
         if isinstance(limit, bool | np.bool_):
             object.__setattr__(self, "prefix_cache", bool(limit))
         else:
             valid = isinstance(limit, Integral) and limit >= 0
-            _require(valid, "prefix_cache", limit, "True, False or a number of bytes")
+            check.require(valid, "prefix_cache", limit, "True, False or a number of bytes")
             object.__setattr__(self, "prefix_cache", int(limit))
         self._check_speculation()
         valid = _is_file(self.mmproj) or isinstance(self.mmproj, bool | None)
-        _require(valid, "mmproj", self.mmproj, "a projector's file, True or False")
+        check.require(valid, "mmproj", self.mmproj, "a projector's file, True or False")
         valid = self.mmproj_device is None or _is_name(self.mmproj_device)
-        _require(valid, "mmproj_device", self.mmproj_device, "a backend's name or a device id")
+        check.require(valid, "mmproj_device", self.mmproj_device, "a backend's name or a device id")
         object.__setattr__(self, "lora", self.adapters or None)
 
     @property
@@ -139,26 +142,26 @@ class LoadOptions(CompileOptions):
         elif _is_file(given) or _is_scaled(given):
             given = [given]
         wanted = f"a path, or a list of paths or of (path, scale), with {_SCALE_RANGE}"
-        _require(isinstance(given, list | tuple), "lora", self.lora, wanted)
+        check.require(isinstance(given, list | tuple), "lora", self.lora, wanted)
         pairs = [(item, 1.0) if _is_file(item) else item for item in given]
-        _require(all(map(_is_scaled, pairs)), "lora", self.lora, wanted)
+        check.require(all(map(_is_scaled, pairs)), "lora", self.lora, wanted)
         return tuple((os.fspath(path), float(scale)) for path, scale in pairs)
 
     def _check_speculation(self) -> None:
         if self.speculate is not None:
-            _choice(self, "speculate", _DRAFTERS)
+            check.choice(self, "speculate", _DRAFTERS)
         kind, draft = self.speculate, self.draft
-        _require(
+        check.require(
             isinstance(draft, str | os.PathLike | None) and draft != "", "draft", draft, "a model"
         )
         if kind and (draft is None) != (kind in _DRAFTERS[:3]):
             wanted = "takes no draft" if draft else "needs draft, the drafter's file"
             raise InputError(f"speculate={kind!r} {wanted}.")
-        _integer(self, "n_max", 1, MAX_DRAFT, optional=True)
-        _integer(self, "n_min", 0, self.n_max or MAX_DRAFT)
-        _number(self, "p_min", 0, 1)
-        _choice(self, "verify", ("match", "rejection"))
-        _flags(self, "back_off")
+        check.integer(self, "n_max", 1, MAX_DRAFT, optional=True)
+        check.integer(self, "n_min", 0, self.n_max or MAX_DRAFT)
+        check.number(self, "p_min", 0, 1)
+        check.choice(self, "verify", ("match", "rejection"))
+        check.flags(self, "back_off")
         for name in () if kind or draft else ("n_min", "n_max", "p_min", "verify"):
             if getattr(self, name) != getattr(LoadOptions, name):
                 raise InputError(f"{name} is for speculation, so it needs speculate or draft.")
@@ -192,27 +195,27 @@ class GenerationOptions(ReplyOptions):
         for name in ("logprobs", "prompt_logprobs"):
             if isinstance(flag := getattr(self, name), bool):
                 object.__setattr__(self, name, 0 if flag else None)
-            _integer(self, name, 0, MAX_LOGPROBS, optional=True)
-        _integer(self, "max_tokens", 0, optional=True)
-        _integer(self, "top_k", 0)
-        _integer(self, "seed", 0, optional=True)
-        _integer(self, "repeat_last_n", 0)
-        _number(self, "temperature", 0, 1000)
-        _number(self, "top_p", 0, 1)
-        _number(self, "min_p", 0, 1)
-        _number(self, "repeat_penalty", 0.001, 1000)
-        _number(self, "presence_penalty", -1000, 1000)
-        _number(self, "frequency_penalty", -1000, 1000)
+            check.integer(self, name, 0, MAX_LOGPROBS, optional=True)
+        check.integer(self, "max_tokens", 0, optional=True)
+        check.integer(self, "top_k", 0)
+        check.integer(self, "seed", 0, optional=True)
+        check.integer(self, "repeat_last_n", 0)
+        check.number(self, "temperature", 0, 1000)
+        check.number(self, "top_p", 0, 1)
+        check.number(self, "min_p", 0, 1)
+        check.number(self, "repeat_penalty", 0.001, 1000)
+        check.number(self, "presence_penalty", -1000, 1000)
+        check.number(self, "frequency_penalty", -1000, 1000)
         bias = {} if self.logit_bias is None else self.logit_bias
-        _require(
+        check.require(
             isinstance(bias, Mapping)
-            and all(_within(value, -math.inf, _MAX_BIAS) for value in bias.values()),
+            and all(check.within(value, -math.inf, _MAX_BIAS) for value in bias.values()),
             "logit_bias",
             bias,
             f"a mapping from token ids to numbers from -inf to {_MAX_BIAS}",
         )
         bias = {
-            t: value if _within(value, -_MAX_BIAS, math.inf) else -math.inf
+            t: value if check.within(value, -_MAX_BIAS, math.inf) else -math.inf
             for t, value in bias.items()
         }
         object.__setattr__(self, "logit_bias", bias)
@@ -252,7 +255,7 @@ def adapter_scales(lora: Any) -> dict[int, float] | None:
         isinstance(id, Integral) and _is_scale(scale) for id, scale in scales.items()
     )
     wanted = f"a list of the loaded adapters' scales, or {{id: scale}}, with {_SCALE_RANGE}"
-    _require(valid, "lora", lora, wanted)
+    check.require(valid, "lora", lora, wanted)
     return {int(id): float(scale) for id, scale in scales.items()}
 
 
@@ -261,7 +264,7 @@ def _is_file(value: object) -> bool:
 
 
 def _is_scale(value: object) -> bool:
-    return _within(value, -_MAX_SCALE, _MAX_SCALE)
+    return check.within(value, -_MAX_SCALE, _MAX_SCALE)
 
 
 def _is_scaled(value: object) -> bool:
@@ -270,36 +273,11 @@ def _is_scaled(value: object) -> bool:
     return _is_file(value[0]) and _is_scale(value[1])
 
 
-def _choice(options: object, name: str, choices: Collection[str]) -> None:
-    value = getattr(options, name)
-    _require(str(value).lower() in choices, name, value, f"one of {', '.join(choices)}")
-    object.__setattr__(options, name, str(value).lower())
-
-
-def _require(condition: bool, name: str, value: object, wanted: str) -> None:
-    if not condition:
-        raise InputError(f"{name} must be {wanted}, not {value!r:.80}.")
-
-
-def _within(value: Any, low: float, high: float) -> bool:
-    """Compares as Python numbers: an int may not fit a float, nor a bound a NumPy type."""
-    number: Any = value.item() if isinstance(value, np.generic) else value
-    return isinstance(value, Real) and not isinstance(value, bool) and bool(low <= number <= high)
-
-
-def _integer(
-    options: object, name: str, low: int, high: int = 2**64 - 1, optional: bool = False
-) -> None:
-    value = getattr(options, name)
-    if value is not None or not optional:
-        valid = isinstance(value, Integral) and _within(value, low, high)
-        _require(valid, name, value, f"an integer from {low} to {high}")
-        object.__setattr__(options, name, int(value))
-
-
 def _layers(options: object, name: str, wanted: str) -> None:
     value = getattr(options, name)
-    _require(isinstance(value, Integral) and _within(value, 0, math.inf), name, value, wanted)
+    check.require(
+        isinstance(value, Integral) and check.within(value, 0, math.inf), name, value, wanted
+    )
     object.__setattr__(options, name, int(value))
 
 
@@ -309,17 +287,7 @@ def _is_name(value: object) -> bool:
 
 
 def _is_share(value: object) -> bool:
-    return _within(value, 0, 1e30)
-
-
-def _list(
-    options: object, name: str, valid: Callable[[object], bool], kind: type, wanted: str
-) -> None:
-    if (value := getattr(options, name)) is not None:
-        items = value.tolist() if isinstance(value, np.ndarray) else value
-        listed = isinstance(items, list | tuple) and bool(items)
-        _require(listed and all(map(valid, items)), name, value, wanted)
-        object.__setattr__(options, name, tuple(map(kind, items)))
+    return check.within(value, 0, 1e30)
 
 
 def _patterns(options: object, name: str) -> None:
@@ -328,7 +296,7 @@ def _patterns(options: object, name: str) -> None:
     valid = isinstance(value, Mapping) and all(
         isinstance(pattern, str) and _is_name(device) for pattern, device in value.items()
     )
-    _require(valid, name, value, "a mapping from regular expressions to devices")
+    check.require(valid, name, value, "a mapping from regular expressions to devices")
     for pattern in value:
         try:
             re.compile(pattern)
@@ -336,16 +304,3 @@ def _patterns(options: object, name: str) -> None:
             raise InputError(
                 f"{name} has {pattern!r:.80}, which is no regular expression: {error}."
             ) from None
-
-
-def _number(options: object, name: str, low: float, high: float) -> None:
-    value = getattr(options, name)
-    _require(_within(value, low, high), name, value, f"a number from {low} to {high}")
-    object.__setattr__(options, name, float(value))
-
-
-def _flags(options: object, *names: str) -> None:
-    for name in names:
-        value = getattr(options, name)
-        valid = isinstance(value, Integral | np.bool_) and value in (0, 1)
-        _require(valid, name, value, "True or False")

@@ -7,7 +7,6 @@ opens on any other.
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
 import zipfile
@@ -110,15 +109,15 @@ class SavedStates:
     @cached_property
     def _projector(self) -> str | None:
         gallery = self._engine.gallery
-        return _digest(gallery.sight.checkpoint) if gallery and gallery.sight else None
+        return gallery.sight.checkpoint.digest() if gallery and gallery.sight else None
 
     @cached_property
     def _identity(self) -> dict[str, Any]:
         drafter = self._engine.drafter
         return {
-            "model": _digest(self._checkpoint),
+            "model": self._checkpoint.digest(),
             "kv_type": self._engine.options.kv_type,
-            "drafter": drafter.checkpoint and drafter.cache and _digest(drafter.checkpoint),
+            "drafter": drafter.checkpoint and drafter.cache and drafter.checkpoint.digest(),
         }
 
     def _adapters(self, conditions: Conditions) -> list[dict[str, Any]]:
@@ -253,16 +252,3 @@ def _is_other_file(path: Path) -> bool:
             return (start := file.read(40)) != b"" and not start.endswith(_HEADER.encode())
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}.") from None
-
-
-def _digest(checkpoint: Checkpoint) -> str:
-    """Of every byte of its weights, and of the settings that say how they are used."""
-    metadata = checkpoint.metadata
-    prefix = f"{metadata['general.architecture']}."
-    settings = {key: value for key, value in metadata.items() if key.startswith(prefix)}
-    digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode())
-    for name, weight in sorted(checkpoint.tensors.items()):
-        digest.update(json.dumps([name, weight.dtype.name, weight.shape]).encode())
-        digest.update(weight.data.data)
-        weight.evict()
-    return digest.hexdigest()

@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import chain
 
 from ferrule.models import llama_layout
+from ferrule.models.vision_layout import layer_norm
 from ferrule.weights.layout import Table, TowerLayout
 from ferrule.weights.rules import Ignored, Linear, Parameter, Rule, Under
 from ferrule.weights.settings import Settings
@@ -29,18 +30,14 @@ def _text(config: Settings, names: Collection[str]) -> Table:
     return Table(table.keys, chain(table.rules, [Ignored(*_PREFIXES)]))
 
 
-def _layer_norm(source: str, target: str, width: int) -> list[Rule]:
-    return [Parameter(f"{source}.{x}", f"{target}.{x}", (width,)) for x in ("weight", "bias")]
-
-
 def _block(width: int, hidden: int) -> list[Rule]:
     return [
-        *_layer_norm("layer_norm1", "ln1", width),
+        *layer_norm("layer_norm1", "ln1", width),
         *(
             Linear(f"self_attn.{x}_proj", f"attn_{x}", width, width, biased=True)
             for x in ("q", "k", "v", "out")
         ),
-        *_layer_norm("layer_norm2", "ln2", width),
+        *layer_norm("layer_norm2", "ln2", width),
         Linear("mlp.fc1", "ffn_up", hidden, width, biased=True),
         Linear("mlp.fc2", "ffn_down", width, hidden, biased=True),
     ]
@@ -95,7 +92,7 @@ def _tower(config: Settings, processor: Settings, names: Collection[str]) -> Tab
         ),
         Parameter("embeddings.patch_embedding.bias", "patch_embd.bias", (width,)),
         Parameter("embeddings.position_embedding.weight", "position_embd.weight", places),
-        *_layer_norm("post_layernorm", "post_ln", width),
+        *layer_norm("post_layernorm", "post_ln", width),
     ]
     blocks = (
         Under(f"{_PREFIXES[0]}encoder.layers.{layer}.", f"v.blk.{layer}.", _block(width, hidden))

@@ -50,8 +50,16 @@ class Answer(Attended):
         self._dialect = dialect
 
     async def _run(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if not isinstance(self._prompt, Chat):
+            return await self._answer(self._prompt, scope, receive, send)
+        async with self._service.opened(self._prompt) as chat:
+            await self._answer(chat, scope, receive, send)
+
+    async def _answer(
+        self, prompt: Prompt | Chat, scope: Scope, receive: Receive, send: Send
+    ) -> None:
         service, path = self._service, scope["path"]
-        request = await run_in_threadpool(service.request, self._prompt, self._body.options())
+        request = await run_in_threadpool(service.request, prompt, self._body.options())
         request.streams, prompt_tokens = bool(self._body.stream), len(request.ids)
         request.recalls = self._body.cache_prompt is not False
         service.slots.assign(request, self._body.id_slot)

@@ -8,12 +8,32 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from ferrule.server.bodies import Body, Many, Sampling
+from ferrule.server.conversations import Content, joined, picture
 from ferrule.server.service import Chat
 
 
 class Text(Body):
     type: Literal["text"]
     text: str
+
+
+class Data(Body):
+    type: Literal["base64"]
+    data: str
+
+    @property
+    def url(self) -> str:
+        return f"data:;base64,{self.data}"
+
+
+class Link(Body):
+    type: Literal["url"]
+    url: str
+
+
+class Image(Body):
+    type: Literal["image"]
+    source: Annotated[Data | Link, Field(discriminator="type")]
 
 
 class Thought(Body):
@@ -33,13 +53,16 @@ class ToolReference(Body):
     text: str = Field(alias="tool_name")
 
 
+Returned = Annotated[Text | Image | ToolReference, Field(discriminator="type")]
+
+
 class ToolResult(Body):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: str | Many[Annotated[Text | ToolReference, Field(discriminator="type")]] | None = None
+    content: str | Many[Returned] | None = None
 
 
-Block = Annotated[Text | Thought | ToolUse | ToolResult, Field(discriminator="type")]
+Block = Annotated[Text | Image | Thought | ToolUse | ToolResult, Field(discriminator="type")]
 
 
 class Message(Body):
@@ -63,7 +86,7 @@ class Message(Body):
         ]
         rest = {
             "role": self.role,
-            "content": _joined([block for block in blocks if isinstance(block, Text)]),
+            "content": _joined([block for block in blocks if isinstance(block, Text | Image)]),
             "reasoning_content": "".join(x.thinking for x in blocks if isinstance(x, Thought))
             or None,
             "tool_calls": calls or None,
@@ -138,5 +161,7 @@ class MessagesBody(Sampling):
 _NAMES = {"input_schema": "parameters"}
 
 
-def _joined(content: str | Sequence[Text | ToolReference] | None) -> str:
-    return content if isinstance(content, str) else "\n\n".join(x.text for x in content or ())
+def _joined(content: str | Sequence[Returned] | None) -> Content:
+    if isinstance(content, str):
+        return content
+    return joined(picture(x.source.url) if isinstance(x, Image) else x.text for x in content or ())

@@ -13,6 +13,7 @@ from starlette.requests import Request
 from ferrule.server.refusals import Refusal
 
 MAX_BODY = 16 << 20
+MAX_BODY_WITH_PICTURES = 32 << 20
 MAX_STOPS = 64
 
 _BRANCH = re.compile(r"\[|^(constrained-)?(str|int|float)$")
@@ -39,14 +40,14 @@ class Body(BaseModel):
 B = TypeVar("B", bound=BaseModel)
 
 
-async def read(request: Request, kind: type[B]) -> B:
-    too_large = Refusal(413, f"The body is over {MAX_BODY:,} bytes.")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY:
+async def read(request: Request, kind: type[B], limit: int = MAX_BODY) -> B:
+    too_large = Refusal(413, f"The body is over {limit:,} bytes.")
+    if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
     data = bytearray()
     async for part in request.stream():
         data += part
-        if len(data) > MAX_BODY:
+        if len(data) > limit:
             raise too_large
     return await run_in_threadpool(_parsed, data.removeprefix(b"\xef\xbb\xbf"), kind)
 

@@ -6,15 +6,39 @@ import contextlib
 import itertools
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ferrule.text.messages import plain_messages
 
 Message = dict[str, Any]
+Content = str | list[dict[str, Any]]
+"""It is a list of parts only if it has a picture."""
 
 _STAMP = re.compile(r"\Ax-anthropic-billing-header:(?: [\w-]+=[^;\s]*;)*\s*")
 """Claude Code opens its system prompt with it. It differs each time, so no prefix would match."""
+
+
+def picture(url: str) -> Content:
+    return [{"type": "image_url", "image_url": url}]
+
+
+def joined(contents: Iterable[Content], separator: str = "\n\n") -> Content:
+    """The separator goes between texts that meet."""
+    runs: list[list[str] | dict[str, Any]] = []
+    for content in contents:
+        parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+        for index, part in enumerate(parts):
+            if part["type"] != "text":
+                runs.append(part)
+            elif runs and isinstance(runs[-1], list):
+                runs[-1].append(part["text"] if index else separator + part["text"])
+            else:
+                runs.append([part["text"]])
+    parts = [{"type": "text", "text": "".join(x)} if isinstance(x, list) else x for x in runs]
+    if any(part["type"] != "text" for part in parts):
+        return parts
+    return parts[0]["text"] if parts else ""
 
 
 def mended(messages: Sequence[Message]) -> list[Message]:
@@ -24,8 +48,9 @@ def mended(messages: Sequence[Message]) -> list[Message]:
     leading = [*itertools.takewhile(lambda message: message["role"] == "system", plain)]
     if not leading:
         return plain
-    text = _STAMP.sub("", "\n\n".join(message["content"] for message in leading))
-    return [leading[0] | {"content": text}, *plain[len(leading) :]]
+    content = joined(message["content"] for message in leading)
+    content = _STAMP.sub("", content) if isinstance(content, str) else content
+    return [leading[0] | {"content": content}, *plain[len(leading) :]]
 
 
 def without_later_systems(messages: list[Message]) -> list[Message]:
@@ -39,7 +64,7 @@ def without_later_systems(messages: list[Message]) -> list[Message]:
         else:
             turns.append([message])
         joins = system
-    return [turn[0] | {"content": "\n\n".join(x["content"] for x in turn)} for turn in turns]
+    return [turn[0] | {"content": joined(x["content"] for x in turn)} for turn in turns]
 
 
 def _with_whole_calls(message: Message) -> Message:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Field, Tag
 
 from ferrule.server.bodies import Body, Many, Sampling
+from ferrule.server.conversations import Content, joined, picture
 from ferrule.server.openai_chat import ResponseFormat, effort_variables
 from ferrule.server.service import Chat
 
@@ -16,9 +18,18 @@ class Text(Body):
     text: str
 
 
+class Image(Body):
+    type: Literal["input_image"]
+    file_id: None = None  # The server stores no files.
+    image_url: str
+
+
+Part = Annotated[Text | Image, Field(discriminator="type")]
+
+
 class Message(Body):
     role: Literal["user", "assistant", "system", "developer"]
-    content: str | Many[Text]
+    content: str | Many[Part]
 
 
 class Thought(Body):
@@ -34,7 +45,7 @@ class Call(Body):
 
 class CallOutput(Body):
     call_id: str
-    output: str | Many[Text]
+    output: str | Many[Part]
 
 
 def item_type(item: object) -> str:
@@ -121,7 +132,9 @@ def _role(item: Item) -> str:
 def _message(turn: list[Item]) -> dict[str, Any]:
     if isinstance(first := turn[0], CallOutput):
         return {"role": "tool", "tool_call_id": first.call_id, "content": _joined(first.output)}
-    thoughts = (_joined(x.content or x.summary or "") for x in turn if isinstance(x, Thought))
+    thoughts = (
+        p.text for x in turn if isinstance(x, Thought) for p in x.content or x.summary or ()
+    )
     calls = [
         {"id": x.call_id, "function": {"name": x.name, "arguments": x.arguments}}
         for x in turn
@@ -129,11 +142,13 @@ def _message(turn: list[Item]) -> dict[str, Any]:
     ]
     return {
         "role": _role(first),
-        "content": "\n\n".join(_joined(x.content) for x in turn if isinstance(x, Message)),
+        "content": joined(_joined(x.content) for x in turn if isinstance(x, Message)),
         "reasoning_content": "".join(thoughts) or None,
         "tool_calls": calls or None,
     }
 
 
-def _joined(content: str | list[Text]) -> str:
-    return content if isinstance(content, str) else "".join(part.text for part in content)
+def _joined(content: str | Sequence[Part]) -> Content:
+    if isinstance(content, str):
+        return content
+    return joined((picture(x.image_url) if isinstance(x, Image) else x.text for x in content), "")

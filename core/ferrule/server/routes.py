@@ -21,7 +21,7 @@ from ferrule.server.answers import Answer
 from ferrule.server.anthropic_answer import MessagesDialect
 from ferrule.server.anthropic_body import MessagesBody
 from ferrule.server.attended import Attended
-from ferrule.server.bodies import AdapterScale, Adapting, Body, Many, read
+from ferrule.server.bodies import AdapterScale, Adapting, B, Body, Many, read
 from ferrule.server.completions import NativeBody, NativeDialect, TextBody, TextDialect
 from ferrule.server.gate import HEALTH
 from ferrule.server.openai_chat import ChatBody, ChatDialect
@@ -32,6 +32,11 @@ from ferrule.server.responses_body import ResponsesBody
 from ferrule.server.service import Service
 
 MAX_EMBEDDINGS = 2048
+CONVERSATIONS = (
+    *("/v1/chat/completions", "/chat/completions", "/apply-template", "/v1/responses"),
+    *("/v1/messages", "/v1/messages/count_tokens"),
+)
+"""The routes that take messages, and so pictures."""
 
 router = APIRouter()
 
@@ -80,6 +85,10 @@ def _service(request: Request) -> Service:
     return service
 
 
+async def _conversation(request: Request, kind: type[B]) -> B:
+    return await read(request, kind, _service(request).max_conversation)
+
+
 @router.get(HEALTH[0])
 @router.get(HEALTH[1])
 async def health(request: Request) -> Response:
@@ -98,7 +107,7 @@ async def models(request: Request) -> Response:
         "created": service.started,
         "owned_by": "ferrule",
         "architecture": {
-            "input_modalities": ["text"],
+            "input_modalities": info.modalities,
             "output_modalities": ["text" if service.engine.causal else "embeddings"],
         },
         "meta": {"n_ctx": info.context, "n_vocab": info.vocabulary},
@@ -115,7 +124,7 @@ async def props(request: Request) -> Response:
         "total_slots": service.engine.options.sequences,
         "model_alias": service.settings.alias,
         "chat_template": service.intake.template,
-        "modalities": {"vision": False, "audio": False},
+        "modalities": {"vision": service.sees, "audio": False},
     }
     return JSONResponse(properties)
 
@@ -174,13 +183,13 @@ async def slot_action(request: Request, id: str, action: str = "") -> Response:
 @router.post("/v1/chat/completions")
 @router.post("/chat/completions")
 async def chat_completions(request: Request) -> Response:
-    service, body = _service(request), await read(request, ChatBody)
+    service, body = _service(request), await _conversation(request, ChatBody)
     return Answer(service, body, body.chat(), ChatDialect(service, body))
 
 
 @router.post("/v1/responses")
 async def responses(request: Request) -> Response:
-    service, body = _service(request), await read(request, ResponsesBody)
+    service, body = _service(request), await _conversation(request, ResponsesBody)
     return Answer(service, body, body.chat(), ResponsesDialect(service, body))
 
 
@@ -198,22 +207,38 @@ async def completion(request: Request) -> Response:
 
 @router.post("/v1/messages")
 async def messages(request: Request) -> Response:
-    service, body = _service(request), await read(request, MessagesBody)
+    service, body = _service(request), await _conversation(request, MessagesBody)
     return Answer(service, body, body.chat(), MessagesDialect(service, body))
 
 
 @router.post("/v1/messages/count_tokens")
 async def count_tokens(request: Request) -> Response:
-    service, body = _service(request), await read(request, MessagesBody)
-    ids = await run_in_threadpool(service.render, body.chat(), body.functions(), False)
-    return JSONResponse({"input_tokens": len(ids)})
+    service, body = _service(request), await _conversation(request, MessagesBody)
+
+    async def answer() -> Response:
+        async with service.opened(body.chat()) as chat:
+            ids = await run_in_threadpool(service.render, chat, body.functions(), False)
+        return JSONResponse({"input_tokens": len(ids)})
+
+    return Attended.giving(answer)
 
 
 @router.post("/apply-template")
 async def apply_template(request: Request) -> Response:
-    service, body = _service(request), await read(request, ChatBody)
-    ids = await run_in_threadpool(service.render, body.chat(), body.tools, False)
-    return JSONResponse({"prompt": await run_in_threadpool(service.model.detokenize, ids)})
+    service, body = _service(request), await _conversation(request, ChatBody)
+
+    async def answer() -> Response:
+        async with service.opened(body.chat()) as chat:
+            ids = await run_in_threadpool(service.render, chat, body.tools, False)
+        return JSONResponse({"prompt": await run_in_threadpool(service.model.detokenize, ids)})
+
+    return Attended.giving(answer)
+
+
+@router.post("/v1/audio/speech")
+async def speech(request: Request) -> Response:
+    alias = _service(request).settings.alias
+    raise Refusal(400, f"{alias} is a text model, and cannot speak. Use a speech model.", "model")
 
 
 @router.post("/tokenize")

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,7 +17,10 @@ from ferrule.engine.request import Request
 from ferrule.engine.results import Result
 from ferrule.errors import ContextError, InputError
 from ferrule.server import conversations
+from ferrule.server.bodies import MAX_BODY, MAX_BODY_WITH_PICTURES
+from ferrule.server.fetching import Host
 from ferrule.server.metrics import Metrics
+from ferrule.server.pictures import Pictures
 from ferrule.server.pump import Pump
 from ferrule.server.slots import Slots
 
@@ -36,6 +40,7 @@ class Settings:
     chat_template: str | None
     chat_template_kwargs: Mapping[str, Any] | None
     slot_save_path: Path | None
+    image_hosts: frozenset[Host]
 
 
 @dataclass(frozen=True)
@@ -57,11 +62,21 @@ class Service:
         self.slots = Slots(model, settings.slot_save_path)
         self.scales = self.engine.roster.conditions(None).scales
         """Of the adapters, for a request that gives none."""
+        self.sees = "image" in model.info.modalities
+        self.max_conversation = MAX_BODY_WITH_PICTURES if self.sees else MAX_BODY
+        """The bytes in a body that has messages."""
+        self._pictures = Pictures(settings.alias, self.sees, settings.image_hosts)
         self._aside = anyio.CapacityLimiter(2)
         if settings.chat_template is not None:
             self.intake.use_template(settings.chat_template)
         if self.engine.causal:  # Some defaults can be checked only against the model.
             self.intake.options(settings.defaults)
+
+    @contextlib.asynccontextmanager
+    async def opened(self, chat: Chat) -> AsyncIterator[Chat]:
+        """With its pictures decoded. Every conversation passes here before it is rendered."""
+        async with self._pictures.opened(chat.messages) as messages:
+            yield Chat(messages, chat.variables)
 
     def request(self, prompt: Prompt | Chat, given: Mapping[str, Any]) -> Request:
         """Checks all that can be. It may take a while, so not on the event loop."""

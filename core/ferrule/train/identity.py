@@ -7,7 +7,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ferrule.engine.saved import _digest
 from ferrule.errors import InputError
 from ferrule.train.dataset import Dataset
 from ferrule.train.options import TrainingOptions
@@ -24,7 +23,7 @@ _SHAPING = "context", "train_on_prompt", "val_split"
 def describe(model: Checkpoint, dataset: Dataset, options: TrainingOptions) -> dict[str, Any]:
     recipe = {k: v for k, v in asdict(options.recipe(0)).items() if k not in _HOW_IT_RUNS}
     identity = {
-        "model": _digest(model),
+        "model": model.digest(),
         "model_name": model.path.name,
         "data": dataset.digest(),
         "options": recipe | {name: getattr(options, name) for name in _PACE},

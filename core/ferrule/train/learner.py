@@ -12,7 +12,7 @@ import numpy as np
 
 from ferrule.convert.encoders import encode
 from ferrule.engine.devices import Devices
-from ferrule.engine.fit import _placed_names
+from ferrule.engine.fit import placed_names
 from ferrule.engine.graphs import trace_network
 from ferrule.engine.offload import Offload, Split
 from ferrule.engine.options import LoadOptions
@@ -65,7 +65,7 @@ class Learner:
         """Of all that lasts from step to step."""
         self._held: dict[str, Array] = {}
         """The bytes of those moments whose type no device can store."""
-        self._scheduler = _scheduler(devices, _placed_names(checkpoint, traced), options, recipe)
+        self._scheduler = _scheduler(devices, placed_names(checkpoint, traced), options, recipe)
         with self._scheduler.closed_on_error():
             self.recomputes = self._is_short() if recipe.recompute is None else recipe.recompute
             self._gradient_plan()

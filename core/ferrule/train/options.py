@@ -6,17 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-from ferrule.engine.options import (
-    MAX_CONTEXT,
-    LoadOptions,
-    _choice,
-    _flags,
-    _integer,
-    _list,
-    _number,
-    _require,
-    _within,
-)
+from ferrule.engine import check
+from ferrule.engine.options import MAX_CONTEXT, LoadOptions
 from ferrule.errors import InputError
 from ferrule.train.recipe import OPTIMIZERS, Recipe
 
@@ -70,33 +61,37 @@ class TrainingOptions:
 
     def __post_init__(self) -> None:
         for name in ("steps", "epochs"):
-            _integer(self, name, 1, MAX_STEPS, optional=True)
+            check.integer(self, name, 1, MAX_STEPS, optional=True)
         for name in ("eval_every", "save_every", "warmup_steps", "freeze_layers"):
-            _integer(self, name, 0, MAX_STEPS)
-        _integer(self, "batch_size", 1, 1 << 20)
-        _integer(self, "seed", 0)
-        _integer(self, "rank", 1, MAX_RANK)
-        _integer(self, "context", 4, MAX_CONTEXT, optional=True)
-        _integer(self, "micro_batch", 1, MAX_CONTEXT, optional=True)
-        _flags(self, "shuffle", "train_on_prompt", "offload", "resume", "overwrite")
+            check.integer(self, name, 0, MAX_STEPS)
+        check.integer(self, "batch_size", 1, 1 << 20)
+        check.integer(self, "seed", 0)
+        check.integer(self, "rank", 1, MAX_RANK)
+        check.integer(self, "context", 4, MAX_CONTEXT, optional=True)
+        check.integer(self, "micro_batch", 1, MAX_CONTEXT, optional=True)
+        check.flags(self, "shuffle", "train_on_prompt", "offload", "resume", "overwrite")
         if self.recompute is not None:
-            _flags(self, "recompute")
-        _choice(self, "schedule", SCHEDULES)
-        _choice(self, "optimizer", OPTIMIZERS)
-        _number(self, "lr", 1e-30, 1e30)
-        _number(self, "min_lr", 0, self.lr)
-        _number(self, "eps", 1e-30, 1)
+            check.flags(self, "recompute")
+        check.choice(self, "schedule", SCHEDULES)
+        check.choice(self, "optimizer", OPTIMIZERS)
+        check.number(self, "lr", 1e-30, 1e30)
+        check.number(self, "min_lr", 0, self.lr)
+        check.number(self, "eps", 1e-30, 1)
         for name in ("weight_decay", "clip", "save_minutes"):
-            _number(self, name, 0, 1e30)
+            check.number(self, name, 0, 1e30)
         if self.alpha is not None:
-            _number(self, "alpha", 1e-6, 1e6)
+            check.number(self, "alpha", 1e-6, 1e6)
         if self.val_split is not None:
-            _require(_is_fraction(self.val_split), "val_split", self.val_split, "from 0 to below 1")
-            _number(self, "val_split", 0, 1)
+            check.require(
+                _is_fraction(self.val_split), "val_split", self.val_split, "from 0 to below 1"
+            )
+            check.number(self, "val_split", 0, 1)
         pair = "two numbers from 0 to below 1"
-        _list(self, "betas", _is_fraction, float, pair)
-        _require(len(self.betas or ()) == 2, "betas", self.betas, pair)
-        _list(self, "targets", _is_word, str, "a list of parts of tensors' names, such as attn_q")
+        check.listed(self, "betas", _is_fraction, float, pair)
+        check.require(len(self.betas or ()) == 2, "betas", self.betas, pair)
+        check.listed(
+            self, "targets", _is_word, str, "a list of parts of tensors' names, such as attn_q"
+        )
         for one, other in (("steps", "epochs"), ("resume", "overwrite")):
             if getattr(self, one) and getattr(self, other):
                 raise InputError(f"Give {one} or {other}, not both.")
@@ -125,7 +120,7 @@ def split_options(given: Mapping[str, Any]) -> tuple[TrainingOptions, LoadOption
 
 
 def _is_fraction(value: object) -> bool:
-    return _within(value, 0, 1) and value != 1
+    return check.within(value, 0, 1) and value != 1
 
 
 def _is_word(value: object) -> bool:

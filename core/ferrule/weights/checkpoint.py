@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -21,6 +23,18 @@ class Checkpoint:
     tensors: Mapping[str, Weight] = field(repr=False)
     companion: Path | None = None
     """Where its projector is, if it may come with one: its folder, or its repository's mmproj."""
+
+    def digest(self) -> str:
+        """Of every byte of its weights, and of the settings that say how they are used."""
+        metadata = self.metadata
+        prefix = f"{metadata['general.architecture']}."
+        settings = {key: value for key, value in metadata.items() if key.startswith(prefix)}
+        digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode())
+        for name, weight in sorted(self.tensors.items()):
+            digest.update(json.dumps([name, weight.dtype.name, weight.shape]).encode())
+            digest.update(weight.data.data)
+            weight.evict()
+        return digest.hexdigest()
 
     @property
     def file_type(self) -> str:

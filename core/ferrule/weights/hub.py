@@ -49,10 +49,10 @@ def companion(repo: str, model: Path) -> Path | None:
     if model.is_dir():
         return model
     snapshot, files = _snapshot(repo)
-    return snapshot / name if (name := _pick_projector(files)) else None
+    return snapshot / name if (name := pick_projector(files)) else None
 
 
-def _pick_projector(files: Collection[str]) -> str | None:
+def pick_projector(files: Collection[str]) -> str | None:
     """The one that loses nothing, in the fewest bytes and with the plainest name."""
 
     def rank(name: str) -> tuple[int, int, str]:
@@ -90,7 +90,7 @@ def download(
         shards = _choose(repo, files, tag, quantizing)
         if not shards:
             return _download_folder(repo, files, progress)
-        if mmproj and (projector := _pick_projector(files)):  # First, so that a whole model has it.
+        if mmproj and (projector := pick_projector(files)):  # First, so that a whole model has it.
             _download_file(repo, projector, progress)
         paths = [_download_file(repo, name, progress) for name in shards]
         return paths[0]

@@ -240,4 +240,4 @@ def test_a_phone_shows_everything_within_its_width(tab):
     with tab.page.expect_download() as download:
         tab.button("Export conversation").click()
     exported = json.loads(download.value.path().read_text())
-    assert (exported["version"], exported["messages"][0]["content"]) == (1, wide)
+    assert (exported["version"], exported["messages"][0]["content"]) == (2, wide)

@@ -11,7 +11,7 @@ DAMAGE = """(conversations, messages) => {
   messages.put({ ...sound, id: "c", parent: "c", created: 3, content: "Loop" });
 }"""
 UPGRADE = """() => new Promise((resolve) => {
-  indexedDB.open("ferrule", 2).onsuccess = ({ target }) => resolve(target.result.close());
+  indexedDB.open("ferrule", 3).onsuccess = ({ target }) => resolve(target.result.close());
 })"""
 
 

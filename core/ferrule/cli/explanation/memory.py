@@ -6,6 +6,7 @@ from ferrule.cli import flags
 from ferrule.cli.terminal import size
 from ferrule.engine.adapted import roster_of
 from ferrule.engine.fit import Fit
+from ferrule.engine.projectors import projector_type
 from ferrule.engine.room import headroom, margin, spare
 from ferrule.plugin import Need
 
@@ -25,8 +26,17 @@ def facts(fitted: Fit) -> list[tuple[str, str]]:
             (f"adapter {id}", f"{adapter.path}, {size(adapter.nbytes)}, at scale {adapter.scale:g}")
             for id, adapter in enumerate(roster_of(fitted.network).adapters)
         ),
+        *_projector(fitted),
         ("fit", outcome if options.fit else "off"),
     ]
+
+
+def _projector(fitted: Fit) -> list[tuple[str, str]]:
+    if not (seeing := fitted.seeing):
+        return []
+    found, device = seeing[0].checkpoint, seeing[1].id
+    nbytes = size(sum(weight.nbytes for weight in found.tensors.values()))
+    return [("projector", f"{found.path}, {projector_type(found)}, {nbytes}, on {device}")]
 
 
 def rows(fitted: Fit) -> list[tuple[str, ...]]:

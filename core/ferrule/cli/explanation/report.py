@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,7 +10,6 @@ from dataclasses import dataclass
 from ferrule.cli.explanation import memory
 from ferrule.cli.terminal import size
 from ferrule.compiler.fuse import FUSIONS
-from ferrule.engine.cache import cache_layout
 from ferrule.engine.fit import Fit
 from ferrule.engine.graphs import can_select, step_graph
 from ferrule.engine.offload import layer_of
@@ -50,15 +50,22 @@ class Report:
 
 def explain(checkpoint: Checkpoint, fitted: Fit) -> Report:
     """Allocates nothing on any device, so it also explains a model that does not fit."""
-    network, scheduler, options = fitted.network, fitted.scheduler, fitted.options
-    layout = cache_layout(network, options)
+    network, scheduler = fitted.network, fitted.scheduler
+    layout = fitted.survey.layout(fitted.choice.context)
     tokens = {"decode": 1, "prefill": layout.chunk}
     if not isinstance(network, Network):
         del tokens["decode"]
     selects = can_select(network, layout, scheduler, 1)
     graphs = (step_graph(network, layout, count, 1, selects) for count in tokens.values())
     outlines = scheduler.outline(*graphs)
-    devices = list(dict.fromkeys(stage.device for each in outlines for stage in each.stages))
+    plans = [
+        _plan(name, f"{'up to ' * (count > 1)}{counted(count, 'token')}", outline)
+        for (name, count), outline in zip(tokens.items(), outlines, strict=True)
+    ]
+    for number, outline in enumerate(runs := fitted.survey.seeing(fitted.choice.split), 1):
+        rows = counted(math.prod(outline.graph.outputs["rows"].type.bounds[:-1]), "row")
+        plans.append(_plan("projector" + f"-{number}" * (len(runs) > 1), f"up to {rows}", outline))
+    devices = list(dict.fromkeys(stage.device for plan in plans for stage in plan.outline.stages))
     facts = [
         ("model", str(checkpoint.path)),
         ("architecture", f"{checkpoint.metadata['general.architecture']}, {checkpoint.file_type}"),
@@ -70,7 +77,7 @@ def explain(checkpoint: Checkpoint, fitted: Fit) -> Report:
         Table((), facts),
         devices,
         Table(memory.HEADER, memory.rows(fitted)),
-        [_plan(name, tokens[name], each) for name, each in zip(tokens, outlines, strict=True)],
+        plans,
     )
 
 
@@ -93,7 +100,7 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def _plan(name: str, tokens: int, outline: Outline) -> PlanReport:
+def _plan(name: str, extent: str, outline: Outline) -> PlanReport:
     stages = list(enumerate(outline.stages, 1))
     fusions = Counter(
         (node.op, stage.device.id)
@@ -109,7 +116,7 @@ def _plan(name: str, tokens: int, outline: Outline) -> PlanReport:
     shape = f"{counted(len(outline.graph.nodes), 'op')} in {counted(len(stages), 'stage')}"
     return PlanReport(
         name,
-        f"{name.capitalize()}: {'up to ' * (tokens > 1)}{counted(tokens, 'token')}, {shape}",
+        f"{name.capitalize()}: {extent}, {shape}",
         outline,
         Table(
             ("stage", "device", "layers", "ops", "written", "read back"),

@@ -12,10 +12,10 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from ferrule.engine import check
 from ferrule.engine.intake import Intake
 from ferrule.engine.loop import Engine
 from ferrule.engine.model import Model, ModelInfo, TensorInfo
-from ferrule.engine.options import _integer, _number
 from ferrule.engine.speech.parts import CONTEXT, Parts
 from ferrule.engine.speech.script import Script
 from ferrule.engine.speech.speaker import Speaker
@@ -36,8 +36,8 @@ class SpeechOptions:
     seed: int | None = None
 
     def __post_init__(self) -> None:
-        _number(self, "temperature", 0, 10)
-        _integer(self, "seed", 0, optional=True)
+        check.number(self, "temperature", 0, 10)
+        check.integer(self, "seed", 0, optional=True)
 
 
 class SpeechModel(Model):

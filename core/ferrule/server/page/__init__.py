@@ -18,7 +18,7 @@ _POLICY = (
     "default-src 'none'",
     "script-src 'self'",
     "style-src 'self'",
-    "img-src 'self'",
+    "img-src 'self' blob:",
     "connect-src 'self' http: https:",  # The user may turn on an MCP server at any address.
     "base-uri 'none'",
     "form-action 'none'",

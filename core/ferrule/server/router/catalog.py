@@ -8,7 +8,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from ferrule.engine.projectors import sees
 from ferrule.errors import FerruleError
+from ferrule.models.registry import SPEAKS
 from ferrule.weights import hub
 from ferrule.weights.source import open_checkpoint
 
@@ -21,6 +23,8 @@ class Entry:
     """For its `ferrule serve`."""
     load_on_startup: bool = False
     stop_timeout: float = 10
+    mmproj: str | bool | None = None
+    """The load option that its flags give."""
 
 
 def find_models(folder: Path) -> dict[str, Path]:
@@ -52,14 +56,20 @@ def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[tuple[Path, dict[st
 def modalities(entry: Entry) -> dict[str, list[str]]:
     """Nothing is fetched. A model whose files cannot be read yet is taken to write text."""
     try:
-        causal = _is_causal(entry.source)
+        output = _output(entry.source)
+        seeing = output == "text" and _sees(entry.source, entry.mmproj)
     except (FerruleError, OSError):
-        causal = True
-    return {"input_modalities": ["text"], "output_modalities": ["text" if causal else "embeddings"]}
+        output, seeing = "text", False
+    inputs = ["text", "image"] if seeing else ["text"]
+    return {"input_modalities": inputs, "output_modalities": [output]}
+
+
+_sees = functools.cache(sees)
+"""It is asked only once the model's files are there."""
 
 
 @functools.cache
-def _is_causal(source: str) -> bool:
+def _output(source: str) -> str:
     path: Path | None = Path(source)
     if not Path(source).is_absolute():
         repo, _, tag = source.partition(":")
@@ -67,4 +77,6 @@ def _is_causal(source: str) -> bool:
     if not path:
         raise FileNotFoundError(source)
     metadata = open_checkpoint(path).metadata
-    return bool(metadata.get(f"{metadata.get('general.architecture')}.attention.causal", True))
+    if (name := metadata.get("general.architecture")) == SPEAKS:
+        return "audio"
+    return "text" if metadata.get(f"{name}.attention.causal", True) else "embeddings"

@@ -17,7 +17,7 @@ from starlette.types import Message, Receive, Scope, Send
 from ferrule.errors import InputError
 from ferrule.server import routes as of_one_model
 from ferrule.server.attended import Attended
-from ferrule.server.bodies import Body, read
+from ferrule.server.bodies import MAX_BODY, MAX_BODY_WITH_PICTURES, Body, read
 from ferrule.server.gate import HEALTH
 from ferrule.server.refusals import Refusal
 from ferrule.server.router import relay
@@ -144,7 +144,10 @@ class _Endpoints:
             if listed:
                 await read(recorded, of_one_model.AdapterScales)
             else:
-                name = (await read(recorded, Addressed)).model or name
+                # A model that cannot see holds its own requests to the lower limit.
+                pictured = request.scope["path"] in of_one_model.CONVERSATIONS
+                limit = MAX_BODY_WITH_PICTURES if pictured else MAX_BODY
+                name = (await read(recorded, Addressed, limit)).model or name
         if not name:
             where = "as ?model=" if request.method == "GET" or listed else "in the body's model"
             raise Refusal(400, f"Name a model {where}. GET /models lists them.", "model")

@@ -9,7 +9,11 @@ export class Conversation {
   /** id, title, updated, leaf, and the switches `thinking` and `tools` once they are chosen. */
   header;
   messages = new Map();
-  /** What the store has yet to write. */
+  /** Blobs by id. A message lists the `id` and `name` of its own, and an edit shares them. */
+  pictures = new Map();
+  /** The ids of the pictures that the store has yet to write. */
+  unsavedPictures = new Set();
+  /** The rest that it has yet to write. */
   unsaved = { header: {}, messages: new Set() };
   /** The reply that this tab is writing, if any. */
   turn = null;
@@ -36,13 +40,31 @@ export class Conversation {
     this.#link(message);
     this.#own.add(message.id);
     this.unsaved.messages.add(message);
-    const title = this.header.title || message.content.trim().slice(0, 80).replace(/\s+/g, " ");
+    const words = message.content.trim() || (message.pictures?.[0].name ?? "");
+    const title = this.header.title || words.slice(0, 80).replace(/\s+/g, " ");
     this.update({ title, updated: Date.now(), leaf: message.id });
     return message;
   }
 
+  /** Each picture is `{id, name, blob}`. */
+  ask(parent, content, pictures) {
+    for (const { id, blob } of pictures) {
+      if (!blob || this.pictures.has(id)) continue;
+      this.pictures.set(id, blob);
+      this.unsavedPictures.add(id);
+    }
+    const listed = pictures.length && { pictures: pictures.map(({ id, name }) => ({ id, name })) };
+    return this.add(parent, { role: "user", content, ...listed });
+  }
+
+  /** One that could not be stored has no blob. */
+  picturesOf(message) {
+    return (message.pictures ?? []).map((each) => ({ ...each, blob: this.pictures.get(each.id) }));
+  }
+
   /** Takes in what is stored, which other tabs may have added to. This tab keeps its branch. */
-  merge(header, messages) {
+  merge(header, messages, pictures) {
+    for (const { id, blob } of pictures) if (!this.pictures.has(id)) this.pictures.set(id, blob);
     const leaf = this.header.leaf ?? header?.leaf;
     Object.assign(this.header, header, this.unsaved.header, { leaf });
     for (const message of messages) {

@@ -8,6 +8,7 @@ const ICONS = {
   edit: "M4 20l1-5L16 4l4 4L9 19zM14 6l4 4",
   left: "M14 6l-6 6 6 6",
   menu: "M4 7h16M4 12h16M4 17h16",
+  picture: "M4 5h16v14H4zM4 16l5-5 4 4 2-2 5 5M15 9h.5",
   plus: "M12 5v14M5 12h14",
   redo: "M19 9a7.6 7.6 0 1 0 .3 5M20 4v5h-5",
   right: "M10 6l6 6-6 6",

@@ -1,11 +1,13 @@
 // Starts the page, and joins its controls to the open conversation.
 
 import * as api from "./api.js";
+import * as attachments from "./attachments.js";
 import { Conversation } from "./conversation.js";
 import { bindKeys, byId, element, focusPrompt, icon } from "./dom.js";
 import { setUpMcpForm } from "./mcp-form.js";
-import { chosenModel, listModels } from "./models.js";
+import { chosenModel, listModels, sees } from "./models.js";
 import { dismiss, notify } from "./notices.js";
+import { dataUrl } from "./pictures.js";
 import { thinks, usesTools } from "./request.js";
 import { setUpSettings } from "./settings-form.js";
 import * as settings from "./settings.js";
@@ -21,7 +23,7 @@ let connected = false;
 let userMarkdown;
 
 const transcript = new Transcript({
-  edit: (message, content) => ask(conversation.parentOf(message), content),
+  edit: (message, content, pictures) => ask(conversation.parentOf(message), content, pictures),
   regenerate: (message) => reply(conversation.parentOf(message)),
   choose(message, label) {
     change({ leaf: message.id });
@@ -37,6 +39,7 @@ function show() {
   byId("send").hidden = Boolean(conversation.turn);
   byId("stop").hidden = !conversation.turn;
   byId("export").hidden = !conversation.messages.size;
+  byId("attach").hidden = !sees(chosenModel());
   byId("thinking").checked = thinks(conversation);
   byId("tools").checked = usesTools(conversation);
   byId("tools").parentNode.hidden = !hasTools();
@@ -49,10 +52,20 @@ function change(fields) {
   show();
 }
 
-function ask(parent, content) {
+function ask(parent, content, pictures) {
   if (conversation.turn) return;
   if (!conversation.messages.size) history.replaceState(null, "", `#${conversation.header.id}`);
-  reply(conversation.add(parent, { role: "user", content }));
+  reply(conversation.ask(parent, content, pictures));
+}
+
+async function send() {
+  if (attachments.reading && !(await attachments.reading)) return;
+  const { attached } = attachments;
+  if (byId("send").disabled || conversation.turn) return;
+  if (attached.length ? !attachments.mayAttach() : !prompt.value.trim()) return;
+  ask(conversation.path().at(-1), prompt.value, attached);
+  prompt.value = "";
+  attachments.clearAttachments();
 }
 
 async function reply(parent) {
@@ -61,6 +74,7 @@ async function reply(parent) {
   await new Turn(conversation).run(parent, chosenModel());
   // Under a router, the request may have loaded one model and unloaded another.
   await (connected ? listModels() : connect());
+  byId("attach").hidden = !sees(chosenModel());
 }
 
 /** Opens the conversation that the address names. One that is left goes on with its reply. */
@@ -91,9 +105,10 @@ function remove(id) {
   else byId("new").focus();
 }
 
-function download() {
-  const { header, messages } = conversation;
+async function download() {
+  const { header, messages, pictures } = conversation;
   const data = { version: store.VERSION, conversation: header, messages: [...messages.values()] };
+  for (const [id, blob] of pictures) (data.pictures ??= {})[id] = await dataUrl(blob);
   const href = URL.createObjectURL(new Blob([JSON.stringify(data, null, 2)]));
   element("a", { href, download: `ferrule-${header.id}.json` }).click();
   URL.revokeObjectURL(href);
@@ -116,12 +131,11 @@ for (const control of document.querySelectorAll("[data-icon]")) {
 }
 setUpSettings();
 setUpMcpForm();
+attachments.setUpAttachments();
 bindKeys(prompt, () => conversation.turn?.stop());
 byId("composer").onsubmit = (event) => {
   event.preventDefault();
-  if (byId("send").disabled || conversation.turn || !prompt.value.trim()) return;
-  ask(conversation.path().at(-1), prompt.value);
-  prompt.value = "";
+  send();
 };
 // Send and Stop take each other's place, so the second half of a double click is for neither.
 byId("send").onclick = ({ detail }) => detail < 2;

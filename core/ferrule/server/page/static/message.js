@@ -4,6 +4,7 @@ import { CallView } from "./call.js";
 import { copyButton } from "./copy.js";
 import { bindKeys, button, element, iconButton } from "./dom.js";
 import { Markdown } from "./markdown.js";
+import { thumbnails } from "./pictures.js";
 import * as settings from "./settings.js";
 
 const ENDINGS = {
@@ -26,7 +27,7 @@ export class MessageView {
   #branches = element("span", { className: "branches" });
   #stats = element("span", { className: "stats" });
 
-  /** `actions` has edit(message, text), regenerate(message) and choose(message). */
+  /** `actions` has edit(message, text, pictures), regenerate(message) and choose(message). */
   constructor(conversation, message, actions) {
     [this.#conversation, this.#message, this.#actions] = [conversation, message, actions];
     const mine = message.role === "user";
@@ -38,7 +39,8 @@ export class MessageView {
     const footer = element("footer", {}, this.#branches, copy, change, this.#stats);
     const answer = [this.#fold, this.#content.node, this.#callList, this.#note];
     const properties = { className: message.role, ariaLabel: mine ? "You" : "Model" };
-    this.node = element("article", properties, ...(mine ? [question(message)] : answer), footer);
+    const parts = mine ? question(message, conversation.picturesOf(message)) : answer;
+    this.node = element("article", properties, ...parts, footer);
     this.#fold.ontoggle = () => this.paint();
   }
 
@@ -105,20 +107,27 @@ export class MessageView {
     };
     const send = element("button", { className: "primary branching" }, "Save and send");
     const choices = element("div", { className: "row" }, button("Cancel", close), send);
-    const form = element("form", {}, field, choices);
+    let kept = this.#conversation.picturesOf(this.#message);
+    const remove = (picture) => {
+      kept = kept.filter((each) => each !== picture);
+      form.firstChild.replaceWith(thumbnails(kept, remove));
+      field.focus();
+    };
+    const form = element("form", {}, thumbnails(kept, remove), field, choices);
     bindKeys(field, close);
     form.onsubmit = (event) => {
       event.preventDefault();
-      if (field.value.trim()) this.#actions.edit(this.#message, field.value);
+      if (field.value.trim() || kept.length) this.#actions.edit(this.#message, field.value, kept);
     };
     this.node.append(form);
     field.focus();
   }
 }
 
-function question({ content }) {
+function question({ content }, pictures) {
   const rendered = settings.get("renderUserContentAsMarkdown") && new Markdown().show(content);
-  return element("div", { className: "bubble" }, rendered || content);
+  const bubble = element("div", { className: "bubble" }, content && (rendered || content));
+  return [pictures.length && thumbnails(pictures), bubble];
 }
 
 function statsOf({ model, stats }) {

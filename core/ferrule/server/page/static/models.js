@@ -6,8 +6,10 @@ import { dismiss, notify } from "./notices.js";
 import * as settings from "./settings.js";
 
 const picker = byId("model");
+let seeing = new Set();
 
 export const chosenModel = () => picker.value;
+export const sees = (model) => seeing.has(model);
 
 export async function listModels() {
   let models;
@@ -18,6 +20,8 @@ export async function listModels() {
   }
   if (models.length) dismiss("models");
   else notify("models", "The server has no models.");
+  const takesPictures = ({ architecture }) => architecture?.input_modalities?.includes("image");
+  seeing = new Set(models.filter(takesPictures).map(({ id }) => id));
   const named = (id) => models.find((model) => model.id === id);
   const loaded = models.find(({ status }) => status?.value === "loaded");
   const chosen = named(picker.value) ?? named(settings.get("model")) ?? loaded ?? models[0];

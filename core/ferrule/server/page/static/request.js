@@ -1,19 +1,24 @@
 // Turns a branch and the settings into the body of a chat completion.
 
+import { sees } from "./models.js";
+import { dismiss, notify } from "./notices.js";
+import { dataUrl } from "./pictures.js";
 import * as settings from "./settings.js";
 
 export const thinks = ({ header }) => header.thinking ?? settings.get("enableThinking");
 export const usesTools = ({ header }) => header.tools ?? true;
 
 /** JSON leaves out what is undefined, so the server decides whatever is not set. */
-export function requestBody(conversation, last, model, tools) {
+export async function requestBody(conversation, last, model, tools) {
   const system = settings.get("systemMessage");
   const messages = system.trim() ? [{ role: "system", content: system }] : [];
-  for (const message of conversation.pathTo(last)) {
+  const path = conversation.pathTo(last);
+  const urls = await urlsOf(path.flatMap((message) => conversation.picturesOf(message)), model);
+  for (const message of path) {
     if (message.role === "assistant") messages.push(...answered(message));
     // After an answer that failed, two questions meet, and some templates refuse that.
-    else if (messages.at(-1)?.role === "user") messages.at(-1).content += `\n\n${message.content}`;
-    else messages.push({ role: "user", content: message.content });
+    else if (messages.at(-1)?.role === "user") messages.push(asked(message, urls, messages.pop()));
+    else messages.push(asked(message, urls));
   }
   return {
     model: model || undefined,
@@ -34,10 +39,35 @@ export function argumentsOf(call) {
   }
 }
 
+/** By id, of those that can be sent. The user is told of any others. */
+async function urlsOf(pictures, model) {
+  const urls = new Map();
+  for (const { id, blob } of pictures) if (blob && sees(model)) urls.set(id, await dataUrl(blob));
+  const lost = pictures.find(({ id }) => !urls.get(id));
+  if (!lost) dismiss("unseen");
+  else if (sees(model)) notify("unseen", `${lost.name} is not stored, so it is not sent.`);
+  else notify("unseen", `${model || "The model"} cannot see, so it does not get the pictures.`);
+  return urls;
+}
+
+/** Pictures come before the words about them, as models are trained. */
+function asked({ content, pictures = [] }, urls, earlier) {
+  const text = (words) => ({ type: "text", text: words });
+  const parts = pictures.map(({ id }) => {
+    const url = urls.get(id);
+    return url ? { type: "image_url", image_url: { url } } : text("[image left out]\n");
+  });
+  const before = Array.isArray(earlier?.content) ? earlier.content : [text(earlier?.content)];
+  const all = [...(earlier ? [...before, text("\n\n")] : []), ...parts, text(content)];
+  const plain = all.every(({ type }) => type === "text");
+  const kept = all.filter((part) => part.text !== "");
+  return { role: "user", content: plain ? kept.map((part) => part.text).join("") : kept };
+}
+
 function answered({ content, reasoning, calls: all }) {
   const calls = all.filter((call) => call.name && argumentsOf(call));
   if (!content && !calls.length) return [];
-  const asked = calls.map(({ id, name, arguments: text }) => ({
+  const made = calls.map(({ id, name, arguments: text }) => ({
     id,
     type: "function",
     function: { name, arguments: text || "{}" },
@@ -51,7 +81,7 @@ function answered({ content, reasoning, calls: all }) {
     role: "assistant",
     content,
     reasoning_content: reasoning || undefined,
-    tool_calls: calls.length ? asked : undefined,
+    tool_calls: calls.length ? made : undefined,
   };
   return [message, ...results];
 }

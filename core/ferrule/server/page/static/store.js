@@ -2,24 +2,35 @@
 //
 // Each message is a record of its own, and a header is changed field by field, so two tabs cannot
 // overwrite each other. What cannot be written stays in memory and goes with the next write. What
-// cannot be read is left as it is.
+// cannot be read is left as it is. Pictures are written apart from text and after it, so one that
+// does not fit costs no message.
 
 import { Conversation } from "./conversation.js";
 import { dismiss, notify } from "./notices.js";
 
-export const VERSION = 1;
+export const VERSION = 2;
+
+const STORES = {
+  conversations: "id",
+  messages: ["conversation", "id"],
+  pictures: ["conversation", "id"], // Since version 2.
+};
+const ROOM_FOR_TEXT = 1 << 20;
 
 const tabs = new BroadcastChannel("ferrule");
 const opened = new Map();
 const waiting = new Set();
 let writes = Promise.resolve();
 let listener = () => {};
+let refusal = null; // Why a picture did not fit. No other is tried until something is deleted.
 
 const database = new Promise((resolve, reject) => {
   const request = indexedDB.open("ferrule", VERSION);
   request.onupgradeneeded = () => {
-    request.result.createObjectStore("conversations", { keyPath: "id" });
-    request.result.createObjectStore("messages", { keyPath: ["conversation", "id"] });
+    for (const [name, keyPath] of Object.entries(STORES)) {
+      const had = request.result.objectStoreNames.contains(name);
+      if (!had) request.result.createObjectStore(name, { keyPath });
+    }
   };
   request.onerror = () => reject(request.error);
   request.onsuccess = () => {
@@ -44,13 +55,15 @@ export async function list() {
 
 /** Gives the same object each time, brought up to date. */
 export async function load(id) {
-  const [header, records] = await read((headers, messages) => [
+  const [header, records, blobs] = await read((headers, messages, pictures) => [
     headers.get(id),
     messages.getAll(rangeOf(id)),
+    pictures.getAll(rangeOf(id)),
   ]);
   if (!opened.has(id)) opened.set(id, new Conversation(id));
   const conversation = opened.get(id);
-  conversation.merge(readable(header && [header], isHeader)[0], readable(records, isMessage));
+  const [sound] = readable(header && [header], isHeader);
+  conversation.merge(sound, readable(records, isMessage), readable(blobs, isPicture));
   return conversation;
 }
 
@@ -72,10 +85,12 @@ export function remove(id) {
   waiting.delete(conversation);
   opened.delete(id);
   writes = writes.then(async () => {
-    await transact("readwrite", (headers, messages) => {
+    await transact("readwrite", (headers, messages, pictures) => {
       headers.delete(id);
       messages.delete(rangeOf(id));
+      pictures.delete(rangeOf(id));
     }).catch((error) => notify("remove", `The conversation was not deleted: ${cause(error)}`));
+    refusal = null;
     await flush();
     tell(id);
   });
@@ -87,14 +102,25 @@ function tell(id) {
 }
 
 async function flush() {
-  let failure;
-  for (const conversation of [...waiting]) await write(conversation).catch((e) => (failure = e));
-  if (!failure) return dismiss("write");
-  notify("write", `New messages are only in this tab, so export what you need: ${cause(failure)}`);
+  for (const [kind, step] of Object.entries({ messages: write, pictures: writePictures })) {
+    let failure;
+    for (const conversation of [...waiting]) await step(conversation).catch((e) => (failure = e));
+    if (!failure) continue;
+    const advice = `New ${kind} are only in this tab, so export what you need`;
+    return notify("write", `${advice}: ${cause(failure)}`);
+  }
+  dismiss("write");
+}
+
+function settle(conversation) {
+  const { unsaved, unsavedPictures } = conversation;
+  const count = unsaved.messages.size + Object.keys(unsaved.header).length + unsavedPictures.size;
+  if (!count) waiting.delete(conversation);
 }
 
 async function write(conversation) {
   const { header, unsaved } = conversation;
+  if (!unsaved.messages.size && !Object.keys(unsaved.header).length) return settle(conversation);
   conversation.unsaved = { header: {}, messages: new Set() };
   try {
     await transact("readwrite", (headers, messages) => {
@@ -103,6 +129,7 @@ async function write(conversation) {
         const stored = isHeader(result);
         headers.put(stored ? { ...result, ...unsaved.header } : header);
         for (const each of (stored ? unsaved : conversation).messages.values()) messages.put(each);
+        if (!stored) conversation.unsavedPictures = new Set(conversation.pictures.keys());
       };
     });
   } catch (error) {
@@ -110,8 +137,35 @@ async function write(conversation) {
     for (const message of unsaved.messages) conversation.unsaved.messages.add(message);
     throw error;
   }
-  const since = conversation.unsaved;
-  if (!since.messages.size && !Object.keys(since.header).length) waiting.delete(conversation);
+  settle(conversation);
+}
+
+/** Browsers do not tell how much room is left, so a larger filler goes first, to find out. */
+async function writePictures(conversation) {
+  const { header, unsavedPictures } = conversation;
+  for (const id of unsavedPictures) {
+    if (refusal) throw refusal;
+    const blob = conversation.pictures.get(id);
+    const filler = new Blob([blob, new ArrayBuffer(ROOM_FOR_TEXT)]);
+    try {
+      await transact("readwrite", (_, __, pictures) => {
+        pictures.put({ conversation: "", id: "", blob: filler });
+      });
+    } catch (error) {
+      throw (refusal = error);
+    } finally {
+      // Chromium may go on counting one that it refused, until the next write.
+      await transact("readwrite", (_, __, pictures) => pictures.delete(rangeOf("")));
+    }
+    await transact("readwrite", (headers, _, pictures) => {
+      headers.get(header.id).onsuccess = ({ target: { result } }) => {
+        // Without a header, another tab has deleted the conversation.
+        if (result) pictures.put({ conversation: header.id, id, blob });
+      };
+    });
+    unsavedPictures.delete(id);
+  }
+  settle(conversation);
 }
 
 async function read(ask) {
@@ -124,7 +178,7 @@ async function read(ask) {
 }
 
 async function transact(mode, work) {
-  const names = ["conversations", "messages"];
+  const names = Object.keys(STORES);
   const transaction = (await database).transaction(names, mode);
   const result = work(...names.map((name) => transaction.objectStore(name)));
   return new Promise((resolve, reject) => {
@@ -153,10 +207,13 @@ function readable(records = [], isSound) {
 const rangeOf = (id) => IDBKeyRange.bound([id], [id, []]); // An array sorts after any other key.
 const areText = (...values) => values.every((value) => typeof value === "string");
 const isHeader = (record) => areText(record?.id, record?.title) && Number.isFinite(record.updated);
-const isMessage = ({ id, role, content, reasoning, created, calls }) =>
+const isPicture = ({ blob }) => blob instanceof Blob;
+const isMessage = ({ id, role, content, reasoning, created, calls, pictures = [] }) =>
   areText(id, content, reasoning) &&
   ["user", "assistant"].includes(role) &&
   Number.isFinite(created) &&
+  Array.isArray(pictures) &&
+  pictures.every((picture) => areText(picture?.id, picture?.name)) &&
   Array.isArray(calls) &&
   calls.every((call) => areText(call?.id, call?.name, call?.arguments));
 

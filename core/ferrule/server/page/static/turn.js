@@ -34,7 +34,7 @@ export class Turn {
       this.#begin(parent, model);
       const tools = usesTools(conversation) ? await gatherTools(signal) : new Map();
       for (;;) {
-        await this.#stream(requestBody(conversation, parent, model, tools), signal);
+        await this.#stream(await requestBody(conversation, parent, model, tools), signal);
         if (!(await this.#runCalls(tools, signal))) break;
         parent = this.message;
         this.#begin(parent, model);
