@@ -210,6 +210,8 @@ def test_only_ids_that_carry_their_pictures_are_taken(tmp_path):
         del shifted[0]
         for call, ids, problem in [
             (model.generate, result.prompt[:-1], "and not the picture"),
+            (model.generate, model.detokenize(result.prompt), "and not the picture"),
+            (model.logits, result.prompt + result.prompt, "and not the picture"),
             (model.logits, shifted, "were changed"),
             (other.generate, result.prompt, "another loaded model"),
             (model.embed, [result.prompt], "only text"),

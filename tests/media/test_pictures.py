@@ -200,6 +200,22 @@ def test_too_many_pixels_are_refused_from_the_header(side):
     assert count_pixels(claiming(8192, 8192), "It") == 1 << 26
 
 
+@pytest.mark.parametrize("sides", [(1 << 26, 1), (1, 1 << 16)])
+def test_a_side_that_would_take_gigabytes_to_resize_is_refused_from_the_header(sides):
+    with pytest.raises(InputError, match=r"too large.*65,535"):
+        count_pixels(claiming(*sides), "It")
+
+
+def test_a_deep_tiff_whose_zero_is_white():
+    file = io.BytesIO()
+    Image.fromarray(np.array([[0, 65535]], np.uint16)).save(file, "tiff")
+    usual, inverse = (struct.pack("<HHIH", 262, 3, 1, value) for value in (1, 0))
+    assert open_picture(file.getvalue().replace(usual, inverse)).pixels[0, :, 0].tolist() == [
+        255,
+        0,
+    ]
+
+
 def test_text_that_unpacks_without_end_is_refused():
     data, text = saved(PIXELS), b"zTXt" + b"k\0\0" + zlib.compress(bytes(1 << 24))
     chunk = struct.pack(">I", len(text) - 4) + text + struct.pack(">I", zlib.crc32(text))

@@ -24,7 +24,7 @@ from ferrule.weights.source import open_projector
 from tests.cli.conftest import ferrule  # noqa: F401
 from tests.models.deepseek_oracle import DeepseekOcr
 from tests.models.encoder_cases import encoded, error, projector_of, shown
-from tests.models.encoder_oracles import Gemma4, Qwen35
+from tests.models.encoder_oracles import Gemma4, Qwen35, save_tokenizer
 from tests.models.files import change_config
 from tests.models.vision_oracles import assert_seen, noise, seen, user
 from tests.weights.builders import write_json
@@ -182,6 +182,28 @@ def test_a_picture_longer_than_gemmas_table_of_positions_is_refused(oracle):
     assert projector.grid(50, 50) == (8, 8)
     with pytest.raises(InputError, match=r"48 patches along a side, .* positions for 30"):
         projector.layout(50, 200)
+
+
+@pytest.mark.parametrize("name", [GEMMA, QWEN, OCR])
+def test_a_model_of_another_architecture_and_the_same_width_is_refused(oracle, name):
+    text = open_checkpoint(folder := oracle(name).folder)
+    other = replace(text, metadata={**text.metadata, "general.architecture": "qwen3"})
+    with pytest.raises(ModelError, match="does not fit a qwen3 model"):
+        trace_projector(open_projector(folder), other)
+
+
+def test_deepseek_ocr_takes_and_shows_its_notation(tmp_path):
+    ocr = DeepseekOcr(tmp_path)
+    ocr.tokenizer.add_special_tokens(tags := ["<|grounding|>", "<|ref|>", "<td>"])
+    save_tokenizer(tmp_path, ocr.tokenizer, ocr.bos, None)
+    ids = [*map(ocr.tokenizer.token_to_id, tags)]
+    with runtime.load(tmp_path, "cpu", threads=1) as model:
+        for tag, id in zip(tags, ids, strict=True):
+            forced = {"max_tokens": 2, "logit_bias": {id: 100}}
+            reply = model.chat([user(noise(20, 20), "".join(tags))], **forced)
+            assert (reply.prompt[-3:], reply.text) == (ids, 2 * tag)
+        quoted = model.chat([user("<image>")], max_tokens=0).prompt
+        assert ocr.tokenizer.token_to_id("<image>") not in quoted
 
 
 def test_a_refused_picture_leaves_the_model_usable(oracle):

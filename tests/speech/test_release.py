@@ -3,6 +3,7 @@
 import contextlib
 import random
 
+import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
@@ -26,15 +27,37 @@ def test_without_cloning_its_voices_are_keys_and_values(tmp_path, wav):
     folder = write_original(tmp_path / "french_24l", no_encoder)
     write_voice(good := folder / "embeddings/estelle.safetensors", recording(3))
     cut = {name: values for name, values in load_file(good).items() if "layers.0" in name}
-    save_file(cut, good.with_stem("other"))
+    save_file(cut, good.with_stem("another"))
+    old = {
+        name.replace("offset", "current_end"): np.zeros(x, "f4") if "offset" in name else x
+        for name, x in load_file(good).items()
+    }
+    save_file(old, good.with_stem("old"))
+    good.with_stem("._estelle").write_bytes(b"macOS")
+    (folder / "config.json").write_text('{"model_type": "pocket_tts"}')
     with runtime.load(folder, "cpu", **EXACT) as model:
-        assert model.voices == ("estelle", "other")
+        assert model.voices == ("estelle", "another", "old")
         found = model.speak(TEXT, temperature=0).samples
         with pytest.raises(ModelError, match=r"other\.safetensors is no voice"):
-            model.speak("Hi", voice="other")
+            model.speak("Hi", voice="another")
+        assert np.array_equal(model.speak(TEXT, voice="old", temperature=0).samples, found)
+        with pytest.raises(InputError, match="exported voice"):
+            model.speak("Hi", voice=good)
         with pytest.raises(InputError, match="no voice encoder"):
             model.speak("Hi", voice=wav)
     assert error(found, oracle().speak([TEXT], recording(3), after_end=7)) < TOLERANCE
+
+
+def test_what_it_would_run_wrongly_is_refused(tmp_path):
+    extra = {"flow_lm.transformer.layers.0.layer_scale_1.scale": np.ones(128, np.float32)}
+    (write_original(tmp_path / "bare") / "tokenizer.model").unlink()
+    for folder, message in [
+        (write_original(tmp_path / "scaled", lambda x: x.update(extra)), "no place for its flow"),
+        (write_original(tmp_path / "english_7m_2026-10"), "small releases"),
+        (tmp_path / "bare", r"tokenizer\.model"),
+    ]:
+        with pytest.raises(ModelError, match=message):
+            runtime.load(folder, "cpu")
 
 
 @pytest.mark.slow

@@ -5,9 +5,9 @@ import random
 
 import pytest
 
+from ferrule.engine.speech.packs import Pack, pack_named
 from ferrule.engine.speech.script import CHUNK_TOKENS, Script
-from ferrule.errors import ModelError
-from ferrule.models.pocket_tts import Pack
+from ferrule.errors import InputError, ModelError
 from ferrule.text import Tokenizer
 from ferrule.weights.sentencepiece_model import read_unigram
 from tests.speech.files import vocabulary
@@ -65,11 +65,24 @@ def lines(text):
         ("Is it?", "Is it?"),
         ("one two —", "One two."),
         ("a\0b", "A\0b."),
-        ("<|audio_bos|>", "<|audio_bos|>"),
+        ("<|audio_bos|>", "<|audio_bos|>."),
+        ("e\u0301te\u0301", "Été."),
+        ("it’s 5%", "It's 5%."),
+        ('he said "hello"', 'He said "hello".'),
+        ('he said "hello,"', 'He said "hello."'),
+        ("(is it?)", "(is it?)"),
     ],
 )
 def test_a_text_is_made_a_sentence(text, line):
     assert lines(text) == [line]
+
+
+def test_a_language_reads_only_the_characters_that_it_was_trained_on():
+    french = Script(Tokenizer(vocabulary(pieces())), pack_named("french_24l"))
+    (line,) = french.lines("« Quoi ? », dit-il (bas): l’eau")
+    assert pieces().decode(line.ids) == "Quoi ? dit-il bas, l'eau."
+    with pytest.raises(InputError, match="nothing to say"):
+        french.lines("« »")
 
 
 def test_cuts_fall_at_sentences_then_clauses():

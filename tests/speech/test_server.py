@@ -6,11 +6,14 @@ import io
 import json
 import shutil
 
+import anyio
 import numpy as np
 import openai
 import pytest
 import soundfile
 
+from ferrule.server.refusals import Refusal
+from ferrule.server.speech import _ahead
 from tests.models.tiny import write_llama
 from tests.server.router.test_process import routing
 from tests.server.servers import KEY, QUESTION, Server, serving
@@ -115,6 +118,25 @@ def assert_leaving_ends_it(server, worker, fields):
 @pytest.mark.parametrize("fields", [{}, {"response_format": "mp3"}])
 def test_it_ends_when_the_client_leaves(server, fields):
     assert_leaving_ends_it(server, server, fields)
+
+
+def test_a_part_is_made_without_waiting_for_its_reader():
+    async def parts():
+        yield b"one"
+        yield b"two"
+        finished.append(True)
+        raise Refusal(500, "broken")
+
+    async def read():
+        async with _ahead(parts()) as data:
+            assert await anext(data) == b"one"
+            await anyio.wait_all_tasks_blocked()
+            assert finished and await anext(data) == b"two"
+            await anext(data)
+
+    finished = []
+    with pytest.raises(Refusal, match="broken"):
+        anyio.run(read)
 
 
 class Routed(Server):

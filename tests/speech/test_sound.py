@@ -10,6 +10,7 @@ import soundfile
 
 from ferrule.engine.speech.voices import open_voice
 from ferrule.errors import InputError
+from ferrule.media.sound import open_sound
 from ferrule.runtime import Sound
 from tests.speech.oracle import RATE, recording
 
@@ -38,6 +39,12 @@ def test_any_rate_and_channel_count(tmp_path, rate, channels, container, encodin
     assert np.abs(open_voice(path).samples - recording(1)).max() < limit
 
 
+def test_a_long_mp3_of_variable_rate_is_decoded_as_in_one_read():
+    file = file_of(np.outer(recording(14, 44_100), [1, 1]), 44_100, "MP3", "MPEG_LAYER_III")
+    whole = soundfile.read(io.BytesIO(file))[0].mean(axis=1)
+    assert np.abs(open_sound(file, 44_100, 30).samples - whole).max() < 1e-6
+
+
 def test_what_is_too_high_for_the_new_rate_is_removed():
     whistle = np.sin(np.arange(48_000) * 2 * np.pi * 15 / 48) * np.hanning(48_000) / 5
     found = open_voice(Sound(recording(1, 48_000) + whistle, 48_000))
@@ -54,7 +61,7 @@ def test_floats_at_the_scale_of_integers():
         (b"", "cannot be read as sound"),
         (b"<html>Not found</html>", "cannot be read as sound"),
         (file_of(recording(1), RATE)[:30], "cannot be read as sound"),
-        (file_of(np.zeros(0), RATE), "empty or silent"),
+        (file_of(np.zeros(0), RATE), "has no samples"),
         (file_of(np.zeros(99), RATE), "empty or silent"),
         (file_of(np.full(99, np.nan), RATE), "NaN or infinite"),
         (file_of(np.ones(99), 1), "sample rate of 1,"),
@@ -92,4 +99,7 @@ def test_saving(tmp_path):
     for name, message in ("a.txt", r"one of \.wav"), ("no/a.wav", "no folder"):
         with pytest.raises(InputError, match=message):
             sound.save(tmp_path / name)
+    for bad in Sound(np.zeros((9, 2)), RATE), Sound(np.zeros(9), 24e3):
+        with pytest.raises(InputError, match="The sound"):
+            bad.save(tmp_path / "b.wav")
     assert len(list(tmp_path.iterdir())) == 4

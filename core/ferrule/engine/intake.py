@@ -3,7 +3,6 @@ when it is asked for, and not when it is read."""
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -111,7 +110,6 @@ class Intake:
     def encoded(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, str):
             prompt = self.tokenizer.encode(prompt, context=self._engine.context)
-            return self._engine.check_prompt(prompt)
         return self.checked(prompt)
 
     def checked(self, given: object) -> list[int]:
@@ -131,10 +129,13 @@ class Intake:
                 raise InputError("The ids carry a picture of another loaded model. Use chat().")
             if ids[stretch.start : stretch.stop] != [token] * stretch.shape.count:
                 raise InputError("The ids were changed before the end of a picture. Use chat().")
-        if not pictures and token in ids and (token, token) in itertools.pairwise(ids):
+        empty = np.array(ids) == token
+        for stretch in pictures.each:
+            empty[stretch.start : stretch.stop] = False
+        if (empty[1:] & empty[:-1]).any():
             raise InputError(
-                "The ids have the places of a picture, and not the picture. Only a result's "
-                "prompt, its copy() and its sum with more ids carry pictures."
+                "The prompt has the places of a picture, and not the picture. Only a result's "
+                "prompt carries pictures: itself, its copy(), or at the start of a sum."
             )
 
     def request(self, prompt: Prompt, options: GenerationOptions, chat: bool = False) -> Request:

@@ -94,6 +94,8 @@ class Stepper:
             raise
         except FerruleError as error:
             request.error = error
+        except MemoryError:
+            request.error = OutOfMemoryError("The host has no memory to resize a picture in.")
         self._owed = time.perf_counter() - started
         request.spend(self._owed, decoding=False)
 

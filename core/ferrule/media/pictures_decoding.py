@@ -16,6 +16,8 @@ from ferrule.errors import InputError
 # Pillow knows many more, and hands some of them (EPS) to other programs.
 FORMATS = ("JPEG", "PNG", "GIF", "BMP", "PPM", "WEBP", "TIFF", "AVIF")
 _FORMAT_NAMES = "JPEG, PNG, WebP, GIF, BMP, TIFF, AVIF or PNM"
+_MAX_SIDE = 65_535
+"""As in JPEG. Resizing takes memory by the side, however few the pixels."""
 
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -80,6 +82,11 @@ def _check_size(width: int, height: int, name: str, max_pixels: int) -> None:
             f"{name} is too large: it has {width} x {height} pixels, "
             f"and the limit is {max_pixels:,}. Scale it down."
         )
+    if max(width, height) > _MAX_SIDE:
+        raise InputError(
+            f"{name} is too large: it has {width} x {height} pixels, "
+            f"and the limit for a side is {_MAX_SIDE:,}. Scale it down, or cut it up."
+        )
     if width * height == 0:
         raise InputError(f"{name} is empty: it has {width} x {height} pixels.")
 
@@ -139,11 +146,14 @@ def _colour_and_alpha(image: Image.Image) -> tuple[Image.Image, Image.Image | No
     if image.mode == "F" or image.mode.startswith("I"):
         # Pillow's own conversion clips these at 255, which leaves a 16-bit picture white.
         levels = np.asarray(image)
-        twelve_bits = getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample) == (12,)
+        tags = getattr(image, "tag_v2", {})
+        twelve_bits = tags.get(ExifTags.Base.BitsPerSample) == (12,)
         white = 4095 if twelve_bits else 65535 if image.format == "PPM" and image.mode == "I" else 0
         clear = image.info.get("transparency")
         alpha = None if clear is None else Image.fromarray(levels != clear)
-        return Image.fromarray(_eight_bits(levels, white or _white(levels))), alpha
+        grey = _eight_bits(levels, white or _white(levels))
+        white_is_zero = tags.get(ExifTags.Base.PhotometricInterpretation) == 0
+        return Image.fromarray(~grey if white_is_zero else grey), alpha
     space = "L" if image.mode in ("1", "L", "LA", "La") else "RGB"
     if image.has_transparency_data:
         image = image.convert(f"{space}A")

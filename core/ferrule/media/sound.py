@@ -42,6 +42,7 @@ class Sound:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """As .wav, .flac, .mp3 or .opus, by its name. The file appears whole or not at all."""
+        _check_form("The sound", self, math.inf)
         save([self], destination(path), self.sample_rate)
 
 
@@ -104,9 +105,7 @@ def open_sound(source: SoundSource, sample_rate: int, most_seconds: float) -> So
     else:
         raise InputError(f"A sound is a path, a file's bytes or a Sound, not {source!r:.80}.")
     samples = sound.samples
-    if not (isinstance(samples, np.ndarray) and samples.ndim == 1 and samples.dtype.kind == "f"):
-        raise InputError(f"{name} must have its samples in a flat array of floats.")
-    _check_size(name, len(samples), sound.sample_rate, most_seconds)
+    _check_form(name, sound, most_seconds)
     if not math.isfinite(peak := float(np.abs(samples).max(initial=0))):
         raise InputError(f"{name} has samples that are NaN or infinite. Export it again.")
     if not peak:
@@ -145,9 +144,15 @@ def _read_file(source: str | os.PathLike[str], most_seconds: float) -> Sound:
 def _read(file: BinaryIO, name: str, most_seconds: float) -> Sound:
     import soundfile
 
+    class Onward(soundfile.SoundFile):  # type: ignore[misc]
+        def seekable(self) -> bool:
+            """Or it would seek after each read, which upsets MP3's decoder and fails in a FLAC
+            of unknown length."""
+            return False
+
     try:
         # By its bytes alone: soundfile would take a name that ends in .raw at its word.
-        with soundfile.SoundFile(
+        with Onward(
             file if isinstance(file, io.BytesIO) else file.fileno(), closefd=False
         ) as opened:
             rate, blocks, count = opened.samplerate, [np.zeros(0)], 0
@@ -161,7 +166,16 @@ def _read(file: BinaryIO, name: str, most_seconds: float) -> Sound:
             f"{name} cannot be read as sound: {error.error_string.rstrip('.').lower()}. "
             "Give a WAV, FLAC, Ogg, MP3 or AIFF file."
         ) from None
+    if not count:
+        raise InputError(f"{name} has no samples, or its header says so. Export it again.")
     return Sound(np.concatenate(blocks), rate)
+
+
+def _check_form(name: str, sound: Sound, most_seconds: float) -> None:
+    samples = sound.samples
+    if not (isinstance(samples, np.ndarray) and samples.ndim == 1 and samples.dtype.kind == "f"):
+        raise InputError(f"{name} must have its samples in a flat array of floats.")
+    _check_size(name, len(samples), sound.sample_rate, most_seconds)
 
 
 def _check_size(name: str, length: int, sample_rate: int, most_seconds: float) -> None:

@@ -17,7 +17,7 @@ from ferrule.ir import Array, Tensor
 from ferrule.models.sam import PATCH, Convolution, Sam, floats, resampled
 from ferrule.nn import Settings, Weights
 from ferrule.nn.patches import cut
-from ferrule.nn.vision import Levels, Rows, Run, Spans, Tower, block, resize
+from ferrule.nn.vision import Levels, Rows, Run, Spans, Tower, block, require_text, resize
 
 OVERVIEW, TILE = 1024, 640
 """The sides of the views, in pixels."""
@@ -76,6 +76,7 @@ class DeepseekOcrVision:
     both_ways = 0
 
     def __init__(self, settings: Settings, w: Weights, text: Settings) -> None:
+        require_text(text, "deepseek2-ocr")
         self.w, self.levels = w, Levels.read(settings)
         self.tower = replace(Tower.read(settings), eps=CLIP_EPS)
         self.sam = Sam(settings, w.v.sam)

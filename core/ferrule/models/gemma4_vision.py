@@ -15,7 +15,7 @@ from ferrule.errors import InputError
 from ferrule.ir import Array, Tensor
 from ferrule.nn import Settings, Weights
 from ferrule.nn.patches import Patches, angles
-from ferrule.nn.vision import Levels, Rows, Run, Spans, Tower, kernel, resize
+from ferrule.nn.vision import Levels, Rows, Run, Spans, Tower, kernel, require_text, resize
 
 TOKENS = 280
 """The publisher's budget, which an mmproj file does not record."""
@@ -79,6 +79,7 @@ class Gemma4Vision:
     largest = ("picture",)
 
     def __init__(self, settings: Settings, w: Weights, text: Settings) -> None:
+        require_text(text, "gemma4")
         self.w, self.tower, self.levels = w, Tower.read(settings), Levels.read(settings)
         self.merge = settings.count("vision.projector.scale_factor", 3)
         self.cell = self.merge * self.tower.patch

@@ -3,8 +3,6 @@ last state conditions a flow head, which gives the codec's next latent."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from ferrule import ir, nn
 from ferrule.ir import Tensor
 from ferrule.models import pocket_codec, pocket_flow
@@ -17,18 +15,6 @@ VOICE_BOS, AUDIO_BOS = "<|bos_before_voice|>", "<|audio_bos|>"
 END_THRESHOLD = -4.0
 LEAST_FRAMES = 6
 """The end of speech is not looked for in so many first frames."""
-
-
-@dataclass(frozen=True)
-class Pack:
-    """What a language's release sets, and its weights do not say."""
-
-    tail: int | None = None
-    """The frames from the one that ends the speech on. By default it goes by the text's length."""
-    pads_short_text: bool = False
-
-
-PACKS = {"english_2026-01": Pack(pads_short_text=True), "french_24l": Pack(tail=8)}
 
 
 def block(x: Tensor, w: Weights, cfg: Config, step: Step, layer: int, rotate: Rotation) -> Tensor:

@@ -26,6 +26,7 @@ from ferrule.nn.vision import (
     kernel,
     mlp,
     project,
+    require_text,
     resize,
 )
 
@@ -69,6 +70,7 @@ class Qwen35Vision:
     both_ways = 0
 
     def __init__(self, settings: Settings, w: Weights, text: Settings) -> None:
+        require_text(text, "qwen35", "qwen35moe")
         self.w, self.tower, self.levels = w, Tower.read(settings), Levels.read(settings)
         self.merge = settings.count("vision.spatial_merge_size", 2)
         self.cell = self.merge * self.tower.patch

@@ -67,6 +67,14 @@ class Projector(Protocol):
         """From the result of each run to the rows of the `layout`, in order."""
 
 
+def require_text(text: Settings, *architectures: str) -> None:
+    """Another model of the same width may have the placeholder too, and would answer nonsense."""
+    if text.architecture not in architectures:
+        raise ModelError(
+            f"it is for {' or '.join(architectures)}, and does not fit a {text.architecture} model"
+        )
+
+
 @dataclass(frozen=True)
 class Tower:
     """The settings of a vision transformer."""

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import base64
 import contextlib
+import math
 import os
 import struct
 import time
-from collections.abc import AsyncGenerator, Generator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Generator, Sequence
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -139,7 +140,7 @@ class _Endpoints:
         live = kind == "pcm" or (kind == "wav" and body.stream_format is not None)
 
         async def job(scope: Scope, receive: Receive, send: Send) -> None:
-            async with contextlib.aclosing(self._data(pieces, kind, live)) as data:
+            async with _ahead(self._data(pieces, kind, live)) as data:
                 first = await anext(data)  # Until it is there, a failure can have a status.
                 if body.stream_format == "sse":
                     await self._send_events(first, data, body.input, scope["path"], send)
@@ -201,6 +202,33 @@ class _Endpoints:
         usage = {"input_tokens": tokens, "output_tokens": 0, "total_tokens": tokens}
         done = events.encoded([{"type": "speech.audio.done", "usage": usage}], path)
         await _write(send, done.encode(), last=True)
+
+
+@contextlib.asynccontextmanager
+async def _ahead(parts: AsyncGenerator[bytes, None]) -> AsyncIterator[AsyncGenerator[bytes, None]]:
+    """The same parts, made without waiting for their reader. So a paused player keeps no seat."""
+    sink, source = anyio.create_memory_object_stream[bytes | Refusal](math.inf)
+
+    async def make() -> None:
+        async with sink, contextlib.aclosing(parts):
+            try:
+                async for part in parts:
+                    sink.send_nowait(part)
+            except Refusal as refusal:
+                sink.send_nowait(refusal)
+
+    async def taken() -> AsyncGenerator[bytes, None]:
+        async for part in source:
+            if isinstance(part, Refusal):
+                raise part
+            yield part
+
+    try:
+        async with source, anyio.create_task_group() as tasks:
+            tasks.start_soon(make)
+            yield taken()
+    except ExceptionGroup as group:
+        raise group.exceptions[0] from None
 
 
 async def _start(send: Send, media_type: str) -> None:

@@ -52,6 +52,12 @@ REPLY_SYNTAX = frozenset(
 )
 
 
+GROUNDING = "<|grounding|>"
+PAGE_NOTATION = frozenset(
+    {GROUNDING, "<|ref|>", "<|/ref|>", "<|det|>", "<|/det|>", "<td>", "</td>", "<tr>", "</tr>"}
+)
+"""In DeepSeek-OCR, whose vocabulary has the first, users write these and read them in replies."""
+
 END_OF_MESSAGE = "<|end|>"
 """In gpt-oss it closes one of a reply's several messages. Elsewhere it ends the reply."""
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ferrule.errors import InputError
+from ferrule.text.markers import longest_of
 from ferrule.text.tokenizer import Tokenizer, check_text
 
 
@@ -17,9 +18,10 @@ class Quoter:
     """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._markers = tokenizer.marker_pattern
-        self._starts = {text[:end] for text in tokenizer.markers for end in range(1, len(text))}
-        self._initials = {text[0] for text in tokenizer.markers}
+        reserved = tokenizer.reserved
+        self._markers = longest_of(reserved)
+        self._starts = {text[:end] for text in reserved for end in range(1, len(text))}
+        self._initials = {text[0] for text in reserved}
         self._longest = max(map(len, self._starts), default=0)
         self._key = f"9{secrets.randbelow(10**24):024}"
         self._stand_in = re.compile(self._key + "([0-9]{7})")

@@ -15,6 +15,8 @@ from ferrule.text.from_gguf import from_gguf
 from ferrule.text.from_json import from_json
 from ferrule.text.markers import (
     END_OF_MESSAGE,
+    GROUNDING,
+    PAGE_NOTATION,
     REPLY_SYNTAX,
     is_marker,
     longest_of,
@@ -79,11 +81,14 @@ class Tokenizer:
         self.markers = {entry.text: token for token, entry in self._markers.items()}
         self.added = {entry.text: token for token, entry in vocabulary.added.items()}
         self.marker_pattern = longest_of(self.markers)
+        notation = PAGE_NOTATION if GROUNDING in self.added else frozenset()
+        self.reserved = self.markers.keys() - notation
+        """The markers that only a template may write."""
         self._unspellable = frozenset(self._markers) - {vocabulary.unknown}
         self._shown = {
             token: b""
             for token, entry in self._markers.items()
-            if entry.control and entry.text not in REPLY_SYNTAX
+            if entry.control and entry.text not in REPLY_SYNTAX | notation
         }
         if (end := self.markers.get(END_OF_MESSAGE)) is not None and end not in self.end_tokens:
             self._shown.pop(end, None)

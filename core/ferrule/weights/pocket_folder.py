@@ -1,6 +1,6 @@
 """Reads a language's folder of pocket-tts, as Kyutai releases it, in the terms of its two GGUFs.
 
-It has no config, so sizes come from the tensors' shapes.
+It needs no config: sizes come from the tensors' shapes.
 """
 
 from __future__ import annotations
@@ -19,10 +19,12 @@ from ferrule.ir import F32, Array, Weight
 from ferrule.weights.checkpoint import Checkpoint
 from ferrule.weights.safetensors_file import SINGLE, read_file
 from ferrule.weights.sentencepiece_model import read_unigram
+from ferrule.weights.settings import read_settings
 
 _HEAD_DIM = 64
 _EPS = 1e-5
 _CONTROL = 3
+_TYPE = "pocket_tts"
 _MARK, _VOICE_BOS = "flow_lm.bos_emb", "flow_lm.bos_before_voice"
 _TABLE = "flow_lm.conditioner.embed.weight"
 
@@ -84,12 +86,17 @@ _ENCODER = {
 
 
 def is_pocket_folder(folder: Path) -> bool:
-    has = [(folder / name).exists() for name in (SINGLE, "tokenizer.model", "config.json")]
-    return has == [True, True, False] and _MARK in _Stored(folder).weights
+    """It may have a config for transformers, beside the same weights."""
+    kind = read_settings(folder / "config.json").get("model_type", _TYPE)
+    return kind == _TYPE and (folder / SINGLE).exists() and _MARK in _Stored(folder).weights
 
 
 def open_backbone(folder: Path) -> Checkpoint:
     stored = _Stored(folder)
+    known = "|".join([*_BACKBONE, *_GENERATOR, *_ENCODER, _MARK, _VOICE_BOS, _TABLE])
+    for name in stored.weights:
+        if not re.match(rf"({known})(\.|$)", name):
+            raise ModelError(f"Cannot run {folder}: pocket-tts has no place for its {name:.80}.")
     tensors, vocabulary = stored.renamed(_BACKBONE), read_unigram(folder / "tokenizer.model")
     table, start = stored.values(_TABLE, 2), stored.values(_MARK, 1)
     count, width = len(vocabulary["tokens"]), table.shape[1]
@@ -137,7 +144,7 @@ def open_codec(folder: Path) -> Checkpoint:
 
 
 def voice_files(folder: Path) -> dict[str, Path]:
-    return {path.stem: path for path in sorted(folder.glob("embeddings/*.safetensors"))}
+    return {path.stem: path for path in sorted(folder.glob("embeddings/[!.]*.safetensors"))}
 
 
 def read_voice(path: Path, layers: int, width: int, most: int) -> Array:
@@ -145,11 +152,13 @@ def read_voice(path: Path, layers: int, width: int, most: int) -> Array:
     weights = {weight.name: weight for weight in read_file(path)}
     states: list[Array] = []
     for layer in range(layers):
-        cache, offset, pad = (
+        cache, offset, end, pad = (
             weights.get(f"transformer.layers.{layer}.self_attn/{name}")
-            for name in ("cache", "offset", "pad")
+            for name in ("cache", "offset", "current_end", "pad")
         )
         count = int.from_bytes(offset.data[:8].tobytes(), "little") if offset else 0
+        if end and not offset:  # Older files have the length as this one's.
+            count = math.prod(end.shape)
         if (
             cache is None
             or cache.dtype.gguf_id < 0

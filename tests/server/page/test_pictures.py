@@ -129,6 +129,15 @@ def test_a_model_that_cannot_see_is_offered_and_sent_no_picture(tab):
     expect(tab.notices).to_contain_text("does not get the pictures")
 
 
+def test_the_oldest_pictures_give_way_before_the_server_would_refuse_them(tab):
+    for count in 16, 16, 1:
+        choose(tab, {f"{number}.png": CAT for number in range(count)})
+        expect(tab.page.locator("#composer img")).to_have_count(count)
+        turns = tab.exchange("More", "A").turns
+    assert turns[0] == ("user", parts("[image left out]\n", *[CAT] * 15, "More"))
+    expect(tab.notices).to_contain_text("only the last 32 pictures")
+
+
 def test_a_large_photo_is_sent_smaller_and_upright(tab):
     photo, exif = Image.new("RGB", (4096, 2304), "blue"), Image.Exif()
     photo.paste("red", (0, 0, 2048, 2304))

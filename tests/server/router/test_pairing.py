@@ -37,6 +37,7 @@ def write_header(path):
         ("a-UD-IQ2_M", "a-Q8_0 mmproj-F32 mmproj-model-F16", "mmproj-model-F16"),
         ("model", "mmproj-Seer-f16", "mmproj-Seer-f16"),
         ("a", "b mmproj-F16", None),
+        ("a", "mmproj-b-F16", None),
         ("a", "a-mini mmproj-a-mini", None),
         ("a", "mmproj-b mmproj-c", None),
         ("alien", "mmproj-alien", None),

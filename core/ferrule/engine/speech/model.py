@@ -98,6 +98,11 @@ class SpeechModel(Model):
             return next(iter(self.voices), None)
         if isinstance(voice, str) and voice in self.voices:
             return voice
+        if isinstance(voice, str | os.PathLike) and os.fspath(voice).endswith(".safetensors"):
+            raise InputError(
+                f"{voice} is an exported voice. Put it in the embeddings folder of a release, and "
+                "give its name."
+            )
         names = f"one of its own voices: {', '.join(self.voices)}" if self.voices else ""
         if not self._clones:
             raise InputError(

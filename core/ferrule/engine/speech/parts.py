@@ -13,17 +13,16 @@ import numpy as np
 from ferrule import ir
 from ferrule.engine.cache import CacheLayout
 from ferrule.engine.speech import graphs
+from ferrule.engine.speech.packs import Pack, pack_named
 from ferrule.engine.speech.script import MOST_TOKENS, frame_cap
 from ferrule.engine.step import PagedStep
 from ferrule.errors import GraphError, ModelError
 from ferrule.ir import Array, Dim
 from ferrule.models.pocket_tts import (
     AUDIO_BOS,
-    PACKS,
     VOICE_BOS,
     Backbone,
     Generator,
-    Pack,
     VoiceEncoder,
 )
 from ferrule.models.registry import SPEAKS
@@ -81,6 +80,7 @@ def read_parts(model: Checkpoint, projector: Checkpoint) -> Parts:
     with _blamed(subject, weights := Weights(projector.tensors)):
         if not is_projector(metadata):
             raise ModelError("it is no pockettts_gen. Give the mmproj of the same conversion")
+        pack = pack_named(str(metadata.get(f"{_GENERATOR}.model_variant")))
         settings = Settings(metadata, _GENERATOR)
         if (given := settings.count("projection_dim")) != width:
             raise ModelError(f"it is for a model that is {given} wide, and this one is {width}")
@@ -91,10 +91,11 @@ def read_parts(model: Checkpoint, projector: Checkpoint) -> Parts:
             encoder = VoiceEncoder(Settings(metadata, _ENCODER), weights, width)
             graphs.voice_graph(encoder, _TRIAL)
         voices = _stored_voices(projector, weights, width)
-    pack = PACKS.get(str(metadata.get(f"{_GENERATOR}.model_variant")), Pack())
     if files := pocket_folder.voice_files(model.path):
         read = partial(pocket_folder.read_voice, layers=backbone.cfg.layers, width=width)
         voices = {name: partial(read, file, most=_MOST_VOICE_ROWS) for name, file in files.items()}
+    default = metadata.get(f"{_GENERATOR}.default_voice", pack.voice)
+    voices = dict(sorted(voices.items(), key=lambda voice: voice[0] != default))
     return Parts(backbone, generator, encoder, tokenizer, pack, voices, bool(files))
 
 
@@ -102,14 +103,13 @@ def _stored_voices(
     projector: Checkpoint, weights: Weights, width: int
 ) -> dict[str, Callable[[], Array]]:
     voices: dict[str, Callable[[], Array]] = {}
-    default = projector.metadata.get(f"{_GENERATOR}.default_voice")
     for name in projector.tensors:
         if name.startswith(_VOICE):
             if (count := weights.tensor(name, None, width).type.bounds[0]) > _MOST_VOICE_ROWS:
                 raise ModelError(f"its {name} has {count:,} frames, and {_MOST_VOICE_ROWS} fit")
             rows = np.array(projector.tensors[name].values())  # A copy, so that the file can close.
             voices[name.removeprefix(_VOICE)] = rows.copy
-    return dict(sorted(voices.items(), key=lambda voice: voice[0] != default))
+    return voices
 
 
 @contextlib.contextmanager

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from ferrule.engine.speech.packs import Pack
 from ferrule.errors import InputError
 from ferrule.models.pocket_codec import FRAME, SAMPLE_RATE
-from ferrule.models.pocket_tts import Pack
 from ferrule.text import Tokenizer
 from ferrule.text.tokenizer import check_text
 
@@ -27,7 +28,10 @@ _CUTS = (
     re.compile(r"(?<=.)"),
 )
 """After sentences, clauses, words and letters. Each is for what the one before left too long."""
-_WEAK_ENDS = ",:-–— "
+_WEAK_ENDS, _CLOSERS = ",:-–— ", "\"'”’)]» "
+_APOSTROPHES = dict.fromkeys("‘’", "'")
+_LEFT_OVER = re.compile("(?<=[.!?…]) ?[,:]")
+"""As in: Hi?, she said."""
 
 
 @dataclass(frozen=True)
@@ -54,9 +58,13 @@ def plain(text: str) -> str:
             "Split it."
         )
     check_text(text, "The text to speak")
-    text = " ".join(text.removeprefix("\ufeff").replace(";", ",").split())
+    return _one_line(text.removeprefix("\ufeff").replace(";", ","))
+
+
+def _one_line(text: str) -> str:
+    text = " ".join(text.split())
     if not any(map(str.isprintable, text.replace(" ", ""))):
-        raise InputError("There is nothing to say: the text is empty, blank or control codes.")
+        raise InputError("There is nothing to say: the text has no words.")
     return text
 
 
@@ -67,7 +75,9 @@ class Script:
 
     def lines(self, text: str) -> Iterator[Line]:
         """The text is checked at once, and cut as the lines are asked for."""
-        return map(self._line, self._chunks(plain(text)))
+        text = unicodedata.normalize("NFC", plain(text))
+        spelled = text.translate(str.maketrans({**_APOSTROPHES, **self._pack.unseen}))
+        return map(self._line, self._chunks(_LEFT_OVER.sub("", _one_line(spelled))))
 
     def _chunks(self, text: str) -> Iterator[str]:
         chunk = ""
@@ -102,7 +112,9 @@ class Script:
 
 def _as_sentence(text: str) -> str:
     text = text.strip()
-    bare = text.rstrip(_WEAK_ENDS)
-    if bare[-1:].isalnum():
-        text = bare + "."
+    words = text.rstrip(_CLOSERS)
+    if (bare := words.rstrip(_WEAK_ENDS)) != words:
+        text = f"{bare}.{text[len(words) :]}"
+    elif not words.endswith((*".!?…",)):
+        text += "."
     return text[:1].upper() + text[1:]

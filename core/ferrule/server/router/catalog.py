@@ -57,7 +57,9 @@ def modalities(entry: Entry) -> dict[str, list[str]]:
     """Nothing is fetched. A model whose files cannot be read yet is taken to write text."""
     try:
         output = _output(entry.source)
-        seeing = output == "text" and _sees(entry.source, entry.mmproj)
+        # A repository's projector may be downloaded after its model.
+        ask = _sees if Path(entry.source).is_absolute() else sees
+        seeing = output == "text" and ask(entry.source, entry.mmproj)
     except (FerruleError, OSError):
         output, seeing = "text", False
     inputs = ["text", "image"] if seeing else ["text"]

@@ -14,7 +14,7 @@ _NOT_A_NAME = re.compile(r"model|gguf|ud|([it]?q\d+_|b?f16|fp?32|(mx|nv)?fp\d)\w
 
 
 def projector_beside(model: Path) -> Path | None:
-    """One that is named after it, or else any, if the folder has no other model.
+    """One that is named after it, or else one that names no other, if it is the only model there.
 
     A wrong one would stop the load, or worse would not. So a doubt leaves the model reading text.
     """
@@ -24,9 +24,8 @@ def projector_beside(model: Path) -> Path | None:
     projectors = [name for name in files if re.search(r"(?is)mmproj.*\.gguf$", name)]
     named = [name for name in projectors if _family(name) == _family(model.name)]
     alone = len({*map(_family, hub.gguf_models(files))}) == 1
-    fitting = [
-        x for x in named or (projectors if alone else ()) if _fits(model.with_name(x), model)
-    ]
+    unnamed = [x for x in projectors if alone and not (_family(x) and _family(model.name))]
+    fitting = [x for x in named or unnamed if _fits(model.with_name(x), model)]
     if len({*map(_family, fitting)}) != 1:
         return None
     best = hub.pick_projector(fitting)

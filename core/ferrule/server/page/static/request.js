@@ -5,6 +5,10 @@ import { dismiss, notify } from "./notices.js";
 import { dataUrl } from "./pictures.js";
 import * as settings from "./settings.js";
 
+// What fits the server's limits on a request's pixels and, in base64, on its body.
+const MOST_PICTURES = 32;
+const MOST_BYTES = 20 << 20;
+
 export const thinks = ({ header }) => header.thinking ?? settings.get("enableThinking");
 export const usesTools = ({ header }) => header.tools ?? true;
 
@@ -42,11 +46,17 @@ export function argumentsOf(call) {
 /** By id, of those that can be sent. The user is told of any others. */
 async function urlsOf(pictures, model) {
   const urls = new Map();
-  for (const { id, blob } of pictures) if (blob && sees(model)) urls.set(id, await dataUrl(blob));
-  const lost = pictures.find(({ id }) => !urls.get(id));
+  let bytes = 0;
+  const fits = ({ blob }) => (bytes += blob?.size ?? 0) <= MOST_BYTES;
+  const latest = pictures.slice(-MOST_PICTURES).reverse().filter(fits);
+  for (const { id, blob } of latest) if (blob && sees(model)) urls.set(id, await dataUrl(blob));
+  const lost = pictures.findLast(({ id }) => !urls.get(id));
   if (!lost) dismiss("unseen");
-  else if (sees(model)) notify("unseen", `${lost.name} is not stored, so it is not sent.`);
-  else notify("unseen", `${model || "The model"} cannot see, so it does not get the pictures.`);
+  else if (!sees(model)) {
+    notify("unseen", `${model || "The model"} cannot see, so it does not get the pictures.`);
+  } else if (latest.includes(lost)) {
+    notify("unseen", `${lost.name} is not stored, so it is not sent.`);
+  } else notify("unseen", `There is room for only the last ${latest.length} pictures.`);
   return urls;
 }
 
