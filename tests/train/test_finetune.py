@@ -8,12 +8,13 @@ from dataclasses import astuple
 import numpy as np
 import pytest
 
-from ferrule import InputError, runtime
-from ferrule.train import finetune, launch
+from ferrule import InputError, ModelError, runtime
+from ferrule.train import finetune, launch, loop
 from ferrule.train.learner import Learner
 from ferrule.train.recipe import OPTIMIZERS
 from ferrule.train.snapshot import read_snapshot
 from ferrule.weights import read_metadata
+from ferrule.weights.replacing import _stem
 from tests.models.tiny import END, write_llama
 from tests.text.vocabularies import SMOLLM
 from tests.train.samples import FACTS, PAIRS, user, write_lines, written
@@ -97,7 +98,8 @@ def test_the_first_loss_is_the_models_own_on_what_chat_feeds(model, out, capsys)
 
 def test_a_resumed_run_equals_an_unbroken_one_off_the_main_thread(model, stopped, unbroken):
     assert not stopped.exists()
-    (partial := stopped.with_suffix(".checkpoint.0123abcd.partial")).touch()
+    partial = stopped.with_name(f"{_stem(stopped.with_suffix('.checkpoint'))}0123abcd.partial")
+    partial.touch()
     data = write_lines(stopped.with_name("moved.jsonl"), PAIRS)
     harmless = {"resume": True, "alpha": 4, "context": 999, "save_every": 1}
     with ThreadPoolExecutor(1) as pool:
@@ -125,8 +127,31 @@ def test_a_finished_run_can_be_extended_or_replaced(model, out, unbroken):
         train(model, out, resume=True)
         assert written(out) == written(unbroken.adapter)
         out.unlink()
-    with pytest.warns(UserWarning, match="finished run, and will be replaced"):
-        assert len(train(model, out, steps=1).history) == 1
+    with pytest.raises(InputError, match=r"step 6 of 6\. Go on with resume"):
+        train(model, out, steps=12)
+    assert len(train(model, out, steps=1, overwrite=True, shuffle=np.True_).history) == 1
+    out.with_suffix(".checkpoint").unlink()
+    with pytest.raises(InputError, match=r"exists\. Choose another out"):
+        train(model, out)
+
+
+def test_a_checkpoint_that_cannot_be_written_does_not_cost_the_adapter(
+    model, out, unbroken, monkeypatch
+):
+    def full(*_):
+        raise InputError("The disk is full.")
+
+    monkeypatch.setattr(loop, "write_snapshot", full)
+    with pytest.warns(UserWarning, match="cannot be resumed.*disk is full"):
+        train(model, out)
+    assert out.read_bytes() == unbroken.adapter.read_bytes()
+
+
+def test_a_file_that_is_no_model_and_a_warmup_that_never_ends(model, out, unbroken):
+    with pytest.raises(ModelError, match="adapter"):
+        train(unbroken.adapter, out)
+    with pytest.warns(UserWarning, match="lr is never reached"):
+        train(model, out, steps=1, warmup_steps=1)
 
 
 @pytest.mark.parametrize(("method", "call", "kept"), [("step", 4, 3), ("loss", 1, 2)])

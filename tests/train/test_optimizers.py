@@ -72,6 +72,15 @@ def test_no_size_of_gradient_is_damped_or_blown_up(tiny, optimizer, mixed):
         assert np.linalg.norm(a - b) < 0.25 * np.linalg.norm(b)
 
 
+@pytest.mark.parametrize("optimizer", QUANTIZED)
+def test_a_gradient_that_vanishes_at_once_overflows_no_moment(tiny, optimizer):
+    sizes = iter([1, 1e-8, 1])
+    ours, _ = moves(
+        tiny, optimizer, lambda shape: np.full(shape, next(sizes), float), 3, betas=(0.9, 0.0)
+    )
+    assert (ours < 0).all()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("optimizer", QUANTIZED)
 def test_the_moments_follow_gradients_that_shrink(tiny, optimizer):

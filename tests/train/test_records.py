@@ -63,6 +63,8 @@ BAD_LINES = {
     '"weight" 0.5': chat(user("a"), assistant("b", weight=0.5)),
     "messages[1] is empty": chat(user("a"), assistant("")),
     "messages[1] has 'thinking'": chat(user("a"), assistant("b", thinking="c")),
+    "is empty. Fill it in, or give": chat(user("a"), assistant("", reasoning_content=" ")),
+    'Join them as "messages"': '{"prompt": [], "completion": []}',
     "role 'human'": chat({"role": "human", "content": "a"}, assistant("b")),
     "limit is 1,024": chat(*[user("a"), assistant("b")] * 513),
     "nested more than 64": '{"messages": ' + "[" * 70 + "]" * 70 + "}",
@@ -86,6 +88,11 @@ def test_a_line_over_the_limit_is_refused(tmp_path):
     (path := tmp_path / "data.jsonl").write_bytes(b"a" * (records.MAX_LINE + 5))
     with pytest.raises(InputError, match="line 1: It has over 16,777,216 characters"):
         read_records(path)
+
+
+def test_an_empty_column_says_nothing():
+    with pytest.warns(UserWarning, match="not trained on"):
+        assert len(read_records([PAIRS[0] | {"system": "", "images": []}])) == 1
 
 
 def test_other_columns_are_named_once():

@@ -35,8 +35,9 @@ def convert(
     load: flags.Values,
 ) -> None:
     """Convert a model to GGUF, merging any adapters, and quantize it. Or convert an adapter."""
-    usual = "f16" if mmproj else _USUAL_TYPE
-    mix, options = find_mix(usual if kind is None else kind), LoadOptions(**load)
+    options = LoadOptions(**load)
+    usual = "f16" if mmproj else "q8_0" if options.lora else _USUAL_TYPE
+    mix = find_mix(usual if kind is None else kind)
     if mmproj and (base is not None or options.lora):
         raise InputError("--mmproj writes a projector, so it takes neither --base nor --lora.")
 
@@ -65,6 +66,8 @@ def convert(
     else:
         opened = open_source(source, progress=options.progress)
         plan = make_plan(merged(opened, options.adapters) if options.lora else opened, mix, path)
+    if options.lora and mix.name not in ("f16", "bf16", "q8_0"):
+        note(f"warning: rounding to {mix.name} can undo a small adapter. q8_0 and f16 keep it.")
     for warning in plan.warnings:
         note(f"warning: {warning}")
     with unwinding():

@@ -69,11 +69,6 @@ def merged(source: Source, adapters: Sequence[tuple[str, float]]) -> Source:
         warnings.append(
             f"The head and the embeddings now differ, so the output has its own {HEAD}."
         )
-    if any(tensors[name].dtype.quantized for name in terms if name in tensors):
-        warnings.append(
-            "The adapted matrices were quantized, and rounding them again can undo a small "
-            "change. Use --type q8_0 or f16, or merge into the unquantized model."
-        )
     return replace(
         source,
         tensors=tuple(_with(x, terms[name]) if name in terms else x for name, x in tensors.items()),

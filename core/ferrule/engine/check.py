@@ -43,6 +43,7 @@ def flags(options: object, *names: str) -> None:
         value = getattr(options, name)
         valid = isinstance(value, Integral | np.bool_) and value in (0, 1)
         require(valid, name, value, "True or False")
+        object.__setattr__(options, name, bool(value))
 
 
 def choice(options: object, name: str, choices: Collection[str]) -> None:

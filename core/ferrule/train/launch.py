@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from datetime import datetime
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ferrule.engine.devices import choose_devices
+from ferrule.engine.graphs import trace_network
 from ferrule.errors import FerruleError, InputError
 from ferrule.scheduler import registry
 from ferrule.train.dataset import Dataset, make_dataset
@@ -28,6 +30,7 @@ from ferrule.train.snapshot import Snapshot
 from ferrule.weights import open_checkpoint
 from ferrule.weights.adapter import write_adapter
 from ferrule.weights.mapping import expand_path
+from ferrule.weights.replacing import sweep
 
 
 def launch(
@@ -49,10 +52,17 @@ def launch(
         saved = outputs.earlier_run(options)
         records = read_records(lines)
         model = open_checkpoint(source, quantize=load.quantize, progress=load.progress)
+        trace_network(model)  # It says why a file is no model, which its tokenizer would not.
         started = saved.started if saved else datetime.now()
         dataset = make_dataset(records, model.metadata, options, started)
         del records
         schedule = Schedule(options, len(dataset.training))
+        if options.warmup_steps >= schedule.steps:
+            warnings.warn(
+                f"The run's {schedule.steps:,} steps end within its warmup_steps, so lr is never "
+                "reached.",
+                stacklevel=3,
+            )
         identity = describe(model, dataset, options)
         if saved:
             check_same_run(saved, identity, schedule.steps, outputs.checkpoint)
@@ -66,14 +76,13 @@ def launch(
                 learner.restore(saved.state, len(saved.history))
                 display.note(f"Resuming after step {len(saved.history):,}.")
                 origin, saved = replace(saved, state={}), None  # Lets go of the file.
-            outputs.sweep()
+            sweep(outputs.checkpoint)
             loop = Loop(
                 learner, dataset, schedule, options, origin, outputs, log, display, signals, on_step
             )
             with signals.deferred():
-                if finished := loop.run():
-                    architecture = model.metadata["general.architecture"]
-                    write_adapter(outputs.adapter, architecture, recipe.alpha, learner.adapter())
+                named = outputs.adapter, model.metadata["general.architecture"], recipe.alpha
+                finished = loop.run(lambda: write_adapter(*named, learner.adapter()))
     signals.deliver()
     if not finished:
         raise FerruleError(f"A signal stopped the run after step {len(loop.history):,}.")

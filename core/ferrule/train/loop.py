@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -40,7 +41,7 @@ class Loop:
         self.history = list(self.origin.history)
         self._saved_step, self._saved_time = len(self.history), time.monotonic()
 
-    def run(self) -> bool:
+    def run(self, write_adapter: Callable[[], None]) -> bool:
         """Whether it came to the end. If not, a signal has stopped it."""
         try:
             self._pick_up()
@@ -50,7 +51,14 @@ class Loop:
         except Interrupted:
             self._stop()
             return False
-        self._save()
+        self._probe()
+        try:
+            write_adapter()  # First, since a disk may have no room for both.
+        finally:
+            try:
+                self._write()
+            except InputError as error:
+                warnings.warn(f"The run cannot be resumed from its end. {error}", stacklevel=4)
         return True
 
     def _pick_up(self) -> None:
@@ -109,14 +117,19 @@ class Loop:
         )
 
     def _save(self) -> None:
-        # A ruinous update shows only in the next loss, and must not replace a good checkpoint.
-        done = len(self.history)
+        self._probe()
+        self._write()
+
+    def _probe(self) -> None:
+        """A ruinous update shows only in the next loss, and must not replace a good checkpoint."""
         probe = min(self.dataset.training, key=lambda example: len(example.tokens))
-        self._require_finite(self.learner.loss([probe]), f"The loss after step {done}")
+        self._require_finite(self.learner.loss([probe]), f"The loss after step {len(self.history)}")
+
+    def _write(self) -> None:
         state, steps = self.learner.state(), self.schedule.steps
         snapshot = replace(self.origin, steps=steps, history=self.history, state=state)
         write_snapshot(self.outputs.checkpoint, snapshot)
-        self._saved_step, self._saved_time = done, time.monotonic()
+        self._saved_step, self._saved_time = len(self.history), time.monotonic()
         self._draw()
 
     def _draw(self) -> None:

@@ -96,7 +96,9 @@ def _rounded(gradient: Tensor, moment: Callable[..., _Moment], recipe: Recipe) -
         ir.where(ir.less(root, least * 4), ir.constant(0.0), ratios * root), gradient, "first"
     )
     root = ir.maximum(ir.sqrt(_mean(root * root, gradient * gradient, "second")), least)
-    store_ratios(_dithered(first / root, first_type(recipe), "first"))
+    # With a short memory for the second moment, a ratio can pass what F16 holds.
+    kept = ir.maximum(root, ir.maximum(first, -first) * 2.0**-15)
+    store_ratios(_dithered(first / kept, first_type(recipe), "first"))
     logs = ir.log(root)
     store_centres(centres := ir.reduce_sum(logs) / ROW)
     store_logs(_dithered(logs - centres, second_type, "second"))

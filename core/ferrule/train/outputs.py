@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import glob
 import os
-import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -23,34 +21,28 @@ class Outputs(NamedTuple):
     curve: Path
 
     def earlier_run(self, options: TrainingOptions) -> Snapshot | None:
-        """The one to resume. It refuses to start over one that is unfinished."""
+        """The one to resume. It refuses to replace one, or an adapter, unasked."""
         path = self.checkpoint
         if options.resume and not path.exists():
             raise InputError(
                 f"There is no {path} to resume from. Give the same out as before, or start "
                 "without resume."
             )
-        if options.overwrite or not path.exists():
+        if options.overwrite:
+            return None
+        if not path.exists():
+            if self.adapter.exists() and self.adapter.stat().st_size:
+                raise InputError(
+                    f"{self.adapter} exists. Choose another out, or replace it with overwrite."
+                )
             return None
         saved = read_snapshot(path)
-        if options.resume:
-            return saved
-        if not saved.finished:
+        if not options.resume:
             raise InputError(
                 f"{path} holds a run that stopped at step {len(saved.history):,} of "
                 f"{saved.steps:,}. Go on with resume, or start again with overwrite."
             )
-        warnings.warn(
-            f"{self.adapter} and {path} are from a finished run, and will be replaced.",
-            stacklevel=4,
-        )
-        return None
-
-    def sweep(self) -> None:
-        """Removes the checkpoints that a killed run left half written."""
-        pattern = f"{glob.escape(self.checkpoint.name)}.{'[0-9a-f]' * 8}.partial"
-        for partial in self.checkpoint.parent.glob(pattern):
-            partial.unlink(missing_ok=True)
+        return saved
 
 
 def as_path(value: object, name: str) -> Path:

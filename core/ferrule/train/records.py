@@ -6,6 +6,7 @@ import contextlib
 import json
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -143,21 +144,29 @@ def _content(item: dict[str, Any]) -> str | Conversation:
         raise InputError(f"Expected {_FORMS}, and its keys are {list(item)!r:.120}.")
     if len(forms) > 1:
         raise InputError(f'It has both "{forms[0]}" and "{forms[1]}". Keep one.')
-    for key in filter(item.__contains__, _MEANINGFUL):
+    for key in filter(partial(_has, item), _MEANINGFUL):
         raise InputError(f'"{key}" is not supported. {_MEANINGFUL[key]}.')
     (form,) = forms
     if form == "text":
-        for key in filter(item.get, ("tools", "template_variables")):
+        for key in filter(partial(_has, item), ("tools", "template_variables")):
             raise InputError(f'"{key}" needs the chat template, which "text" does not go through.')
         return _words(item, form, MAX_LINE)
     variables = _variables(item)
     if form == "messages":
         return Conversation(_messages(item[form]), variables)
+    if isinstance(item["prompt"], list) and isinstance(item[form], list):
+        raise InputError(f'"prompt" and "{form}" are lists. Join them as "messages".')
     pair = [
         {"role": role, "content": _words(item, key, MAX_CONVERSATION)}
         for role, key in (("user", "prompt"), ("assistant", form))
     ]
     return Conversation(pair, variables, pair=True)
+
+
+def _has(item: dict[str, Any], key: str) -> bool:
+    """An empty column says nothing."""
+    value = item.get(key, "")
+    return not isinstance(value, str | list | dict) or len(value) > 0
 
 
 def _repeats_prompt(item: dict[str, Any]) -> bool:
@@ -216,7 +225,7 @@ def _check_message(message: dict[str, Any], where: str) -> None:
             "which leaves it out of the loss, or 1."
         )
     said = message["content"].strip() or message.get("tool_calls")
-    if is_learned(message) and not (said or message.get("reasoning_content")):
+    if is_learned(message) and not (said or str(message.get("reasoning_content") or "").strip()):
         raise InputError(f'{where} is empty. Fill it in, or give it "weight": 0.')
 
 

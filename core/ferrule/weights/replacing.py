@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 import os
 import secrets
 import shutil
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -16,7 +18,7 @@ from ferrule.errors import InputError
 @contextlib.contextmanager
 def replacing(path: Path, nbytes: int) -> Iterator[BinaryIO]:
     """A file that becomes `path` once its `nbytes` are on disk."""
-    partial = path.with_name(f"{path.name[:40]}.{secrets.token_hex(4)}.partial")
+    partial = path.with_name(f"{_stem(path)}{secrets.token_hex(4)}.partial")
     try:
         # Some network file systems report no size at all.
         if (disk := shutil.disk_usage(path.parent)).total and disk.free < nbytes:
@@ -35,3 +37,14 @@ def replacing(path: Path, nbytes: int) -> Iterator[BinaryIO]:
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+def sweep(path: Path) -> None:
+    """Removes what killed writers of `path` left. None may be running."""
+    for partial in path.parent.glob(f"{glob.escape(_stem(path))}*.partial"):
+        partial.unlink(missing_ok=True)
+
+
+def _stem(path: Path) -> str:
+    """Short enough for any file system, and different for names that start alike."""
+    return f"{path.name[:40]}.{zlib.crc32(os.fsencode(path.name)):08x}"
