@@ -40,6 +40,8 @@ def test_a_merge_unties_the_head_and_allows_for_a_scale(ferrule, files, tmp_path
     with runtime.load(base, "cpu", lora=(lora, 0.5)) as model, runtime.load(out, "cpu") as merged:
         expected = model.logits(IDS)
         assert np.abs(merged.logits(IDS) - expected).max() < 0.02 * expected.std()
+    assert "can undo" not in ferrule("convert", base, out, "--lora", lora).err
+    assert "can undo" in ferrule("convert", base, out, "--lora", lora, "--type", "q4_0").err
     assert ferrule("convert", base, lora, "--lora", lora).failed_with("Write to another file")
     assert ferrule("convert", lora, out).failed_with("is an adapter")
 
