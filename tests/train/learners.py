@@ -128,7 +128,10 @@ class TrainingChecks:
     )
     def test_gradients_are_those_of_peft(self, case):
         placement = assert_gradients(case, self.backend)
-        assert list(placement.ops) == [f"{self.backend}:0"] and not placement.decomposed
+        elsewhere = {id: n for id, n in placement.ops.items() if id != f"{self.backend}:0"}
+        # Gemma 4's table of per-layer embeddings stays on the host, where it is looked up.
+        assert elsewhere == ({"cpu:0": 1} if case == "gemma4_text" else {})
+        assert not placement.decomposed and not placement.fallbacks
 
     @pytest.mark.parametrize(
         "optimizer",
