@@ -1,0 +1,143 @@
+"""Opens damaged copies of a stored file: python -m tests.release.mutations KIND COUNT [SEED]
+
+Each must end in a result or a FerruleError, within the caps. It is a process of its own, so that
+its peak memory is theirs, and a crash names the copy.
+"""
+
+import contextlib
+import functools
+import io
+import json
+import random
+import resource
+import struct
+import sys
+import tempfile
+import time
+import warnings
+import zipfile
+from pathlib import Path
+
+import gguf
+
+from ferrule import FerruleError, runtime
+from tests.release.samples import ADAPTER, MODEL, STATES, STORED, answer, finetune, loaded
+
+MOST_SECONDS, MOST_GROWTH = 5, 256 << 20
+_NUMBERS = 0, 1, 2, 3, 31, 33, 255, 1 << 16, (1 << 24) - 1, (1 << 31) - 1, 1 << 31, (1 << 32) - 1
+_VALUES = None, True, -1, 0, 1 << 40, 10**30, 0.5, float("nan"), "", "x", [], [[]], [-1], {}
+
+
+def changed_bytes(data, draw, places):
+    """`places` are where the structure is, which a blind choice would seldom hit."""
+    data = bytearray(data)
+    for _ in range(draw.choice([1, 1, 2, 4])):
+        at = draw.choice(places) if draw.random() < 0.9 else draw.randrange(len(data) or 1)
+        match draw.randrange(8):
+            case 0:
+                del data[at : at + draw.choice([1, 4, len(data)])]
+            case 1:
+                data[at:at] = draw.randbytes(draw.choice([1, 4, 8]))
+            case 2 | 3:
+                data[at : at + 1] = draw.randbytes(1)
+            case _:
+                data[at : at + 4] = struct.pack("<I", draw.choice(_NUMBERS))
+    return bytes(data)
+
+
+def changed_json(value, draw):
+    if not (isinstance(value, dict | list) and value) or draw.random() < 0.1:
+        return draw.choice(_VALUES)
+    key, value = (
+        draw.choice([*value] if isinstance(value, dict) else range(len(value))),
+        value.copy(),
+    )
+    if draw.random() < 0.15:
+        del value[key]
+    else:
+        value[key] = changed_json(value[key], draw)
+    return value
+
+
+@functools.cache
+def structure(path):
+    """Just after each key and tensor's name, where its type, sizes and value are."""
+    reader = gguf.GGUFReader(path)
+    fields = [*reader.fields.values(), *(tensor.field for tensor in reader.tensors)]
+    starts = [field.offset + 8 + len(field.name) for field in fields]
+    return [start + 4 * word for start in [4, *starts] for word in range(-1, 8)]
+
+
+def changed_gguf(path, draw):
+    return changed_bytes(path.read_bytes(), draw, structure(path))
+
+
+def changed_zip(path, draw):
+    """Mostly with sound checksums, or the damage would get no further than those."""
+    if draw.random() < 0.3:
+        data = path.read_bytes()
+        return changed_bytes(data, draw, range(data.index(b"PK\1\2"), len(data)))
+    with zipfile.ZipFile(path) as source:
+        members = {name: source.read(name) for name in source.namelist()}
+    if draw.random() < 0.8:
+        members["state.json"] = json.dumps(changed_json(json.loads(members["state.json"]), draw))
+    else:
+        name = draw.choice([*members])
+        members[name] = changed_bytes(members[name], draw, range(len(members[name])))
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        for name, data in members.items():
+            archive.writestr(name, data)
+    return file.getvalue()
+
+
+def model(path, draw):
+    path.write_bytes(changed_gguf(MODEL, draw))
+    with runtime.load(path, "cpu", threads=1) as opened:
+        answer(opened, "Hi")
+
+
+def adapter(path, draw):
+    path.write_bytes(changed_gguf(ADAPTER, draw))
+    with loaded(lora=path) as opened:
+        answer(opened, "Hi")
+
+
+def state(path, draw):
+    name = draw.choice([*STATES])
+    path.write_bytes(changed_zip(STORED / f"{name}.zip", draw))
+    with loaded(**STATES[name][0]) as opened:
+        opened.generate(opened.restore_state(path), max_tokens=2)
+
+
+def checkpoint(path, draw):
+    source = STORED / "checkpoint-1-adamw_q8_0.checkpoint"
+    path.with_suffix(".checkpoint").write_bytes(changed_gguf(source, draw))
+    finetune(path, "adamw_q8_0", 4, resume=True)
+
+
+KINDS = {each.__name__: each for each in (model, adapter, state, checkpoint)}
+
+
+def peak():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+
+
+def main(kind, count, first="0"):
+    warnings.simplefilter("ignore")
+    with loaded() as sound:
+        answer(sound, "Hi")
+    usual, opened = peak(), 0
+    with tempfile.TemporaryDirectory() as scratch:
+        for seed in range(int(first), int(first) + int(count)):
+            print("seed", seed, flush=True)
+            started = time.process_time()
+            with contextlib.suppress(FerruleError):
+                KINDS[kind](Path(scratch, f"{seed}.gguf"), random.Random(seed))
+                opened += 1
+            assert time.process_time() - started < MOST_SECONDS
+            assert peak() - usual < MOST_GROWTH
+    print(opened)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
