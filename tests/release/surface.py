@@ -76,7 +76,7 @@ def entries(module, names):
         elif isinstance(value, Op):
             yield [call(name, value.rule)]
         else:
-            yield [call(name, value) if inspect.isfunction(value) else name]
+            yield [call(name, value) if inspect.isfunction(inspect.unwrap(value)) else name]
 
 
 def flags(command):
