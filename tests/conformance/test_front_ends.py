@@ -68,7 +68,7 @@ def test_the_command_counts_each_outcome_and_fails_on_a_failure(python):
 def test_the_command_needs_no_test_dependency(python):
     done = python("-c", COMMAND, "--backend", "cpu", "--match", "cast/|model/llama/q4_k-q8_0")
     assert (done.returncode, done.stderr) == (0, "")
-    assert done.stdout == "cpu:0: 30 passed, 0 failed, 0 unsupported, 0 decomposed\n"
+    assert done.stdout == "cpu:0: 32 passed, 0 failed, 0 unsupported, 0 decomposed\n"
 
 
 def test_pytest_runs_the_cases_with_no_test_file(python):

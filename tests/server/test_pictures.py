@@ -224,7 +224,9 @@ def test_a_link_is_fetched_only_from_an_allowed_host(seer, site, library):
 
 def test_a_slot_with_a_picture_is_a_hit_after_a_restart_and_another_picture_a_miss(seer, slots):
     def answer(server, pixels, kind="PNG"):
-        found = server.call(CHAT, showing(data_url(saved(pixels, kind))))[1]
+        body = showing(data_url(saved(pixels, kind)))
+        body["messages"][0]["content"].append({"type": "text", "text": "And more pages. " * 6})
+        found = server.call(CHAT, body)[1]
         usage = found["usage"]
         unread = usage["prompt_tokens"] - usage["prompt_tokens_details"]["cached_tokens"]
         return found["choices"][0]["message"]["content"], unread

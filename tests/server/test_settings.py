@@ -51,7 +51,8 @@ def test_every_option_is_in_the_table():
 @pytest.mark.parametrize("field", FIELDS)
 def test_a_requests_value_reaches_the_engine(model, field):
     option, default, given, expected = FIELDS[field]
-    service = Service(model, Settings("a", {option: default}, 30, "auto", "auto", None, None, None))
+    settings = Settings("a", {option: default}, 30, "auto", "auto", None, None, None, frozenset())
+    service = Service(model, settings)
 
     def value(body):
         options = Sampling.model_validate_json(json.dumps(body)).options()
