@@ -3,7 +3,6 @@
 import os
 import platform
 import subprocess
-import sys
 import venv
 import zipfile
 from pathlib import Path, PurePosixPath
@@ -12,7 +11,7 @@ import pytest
 
 from ferrule_cuda.features import ARCHITECTURES, ptx_name
 from ferrule_cuda.source import units
-from ferrule_vulkan.glsl import every_shader, needs_cores
+from ferrule_vulkan.glsl import every_shader
 from tests.vulkan.setups import SETUPS
 
 pytestmark = pytest.mark.slow
@@ -22,9 +21,10 @@ _OWN_TIERS = {"x86_64": ["avx2", "avxvnni", "avx512"], "aarch64": ["neon_dotprod
 TIERS = ["portable", *_OWN_TIERS.get(platform.machine(), [])]
 
 
-def call(folder, *command):
+def call(folder, *command, **variables):
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     environment["VK_ICD_FILENAMES"] = SETUPS["baseline"].environment()["VK_ICD_FILENAMES"]
+    environment |= variables
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
@@ -35,17 +35,18 @@ def install(folder, *arguments):
     call(folder, folder / "venv/bin/pip", "install", *arguments)
 
 
-def answer(folder, *options):
+def answer(folder, *options, **variables):
     model, prompt = "HuggingFaceTB/SmolLM2-135M-Instruct", "What is the capital of France?"
     flags = ["--quantize=q8_0", "--temperature=0", "--max-tokens=16"]
-    return call(folder, folder / "venv/bin/ferrule", "run", model, prompt, *flags, *options)
+    return call(
+        folder, folder / "venv/bin/ferrule", "run", model, prompt, *flags, *options, **variables
+    )
 
 
-def test_a_wheel(tmp_path):
-    """It is built with the system's glslc, which may lack cooperative matrices."""
-    call(tmp_path, "git", "clone", ROOT, "source")
-    call(tmp_path, sys.executable, "-m", "pip", "wheel", "--no-deps", "./source")
-    (wheel,) = tmp_path.glob("ferrule-*.whl")
+@pytest.mark.conda
+def test_the_release_wheel(tmp_path):
+    call(tmp_path, ROOT / "scripts/release", tmp_path)
+    (wheel,) = tmp_path.glob("ferrule-*manylinux*.whl")
     with zipfile.ZipFile(wheel) as archive:
         names = {name for name in archive.namelist() if not name.endswith("/")}
     files = {PurePosixPath(name) for name in names if ".dist-info/" not in name}
@@ -57,19 +58,21 @@ def test_a_wheel(tmp_path):
         native,
         *(f"ferrule_cpu/kernels_{tier}.so" for tier in TIERS),
     }
-    baseline = {shader.file_name for shader in every_shader() if not needs_cores(shader.kernel)}
-    assert {file.name for file in files if file.suffix == ".spv"} >= baseline
+    shaders = {shader.file_name for shader in every_shader()}
+    assert {file.name for file in files if file.suffix == ".spv"} == shaders
+    assert sum(file.match("ferrule_sycl/compiled/*.zip") for file in files) == 1
     assert {str(file) for file in files if file.suffix == ".ptx"} == {
         f"ferrule_cuda/ptx/{ptx_name(unit, sm)}" for unit in units() for sm in ARCHITECTURES
     }
     tracked = call(ROOT, "git", "ls-files", "core", "backends/*/ferrule_*").split()
-    assert {file.name for file in files if file.suffix not in (".so", ".spv", ".ptx")} == {
+    assert {file.name for file in files if file.suffix not in (".so", ".spv", ".ptx", ".zip")} == {
         PurePosixPath(name).name for name in tracked
     }
     install(tmp_path, f"{wheel}[all]")
     assert "nvidia" not in call(tmp_path, tmp_path / "venv/bin/pip", "list")
-    assert "Paris" in answer(tmp_path)
-    for backend in ("vulkan", "opencl", "sycl"):
+    for backend in "cpu", "vulkan":  # With no compiler to be found.
+        assert "Paris" in answer(tmp_path, f"--backend={backend}", "--strict", PATH="/nonexistent")
+    for backend in "opencl", "sycl":
         assert "Paris" in answer(tmp_path, f"--backend={backend}", "--strict")
 
 
