@@ -98,7 +98,7 @@ def _summary(checkpoint: Checkpoint, options: LoadOptions) -> list[tuple[str, st
     if checkpoint.metadata.get("general.architecture") == "clip":
         return [
             *rows,
-            ("projector", f"{projector_type(checkpoint)}; give it to a model as --mmproj"),
+            ("projector", f"{projector_type(checkpoint.metadata)}; give it to a model as --mmproj"),
         ]
     try:
         needs = footprint(checkpoint, options)

@@ -69,9 +69,8 @@ def misfit(projector: Checkpoint, model: Checkpoint, problem: str) -> ModelError
     )
 
 
-def projector_type(checkpoint: Checkpoint) -> object:
+def projector_type(metadata: Mapping[str, object]) -> object:
     """A file with two encoders names each one's."""
-    metadata = checkpoint.metadata
     keys = (f"clip.{kind}projector_type" for kind in ("vision.", "", "gen.audio."))
     return next(filter(None, map(metadata.get, keys)), None)
 
@@ -84,7 +83,7 @@ def trace_projector(
     checkpoint: Checkpoint, model: Checkpoint
 ) -> tuple[Projector, dict[Hashable, Graph]]:
     """With its largest graphs, which show its settings and tensors to fit together."""
-    metadata, kind = checkpoint.metadata, projector_type(checkpoint)
+    metadata, kind = checkpoint.metadata, projector_type(checkpoint.metadata)
     try:
         if metadata.get("general.architecture") != "clip":
             raise ModelError("it is no mmproj file")
@@ -118,7 +117,7 @@ def _open(companion: File | None, mmproj: File | bool | None) -> Checkpoint | No
         found = None if mmproj is False or companion is None else open_projector(companion)
     except ModelError as error:
         raise _with_way_out(error, mmproj) from None
-    return found if found and (mmproj or knows_projector(projector_type(found))) else None
+    return found if found and (mmproj or knows_projector(projector_type(found.metadata))) else None
 
 
 def _with_way_out(error: ModelError, mmproj: object) -> ModelError:

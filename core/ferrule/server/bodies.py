@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import AsyncIterable, Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -42,14 +43,22 @@ B = TypeVar("B", bound=BaseModel)
 
 async def read(request: Request, kind: type[B], limit: int = MAX_BODY) -> B:
     too_large = Refusal(413, f"The body is over {limit:,} bytes.")
-    if int(request.headers.get("content-length", 0)) > limit:
+    data = await gathered(request.headers, request.stream(), limit, too_large)
+    return await run_in_threadpool(_parsed, data.removeprefix(b"\xef\xbb\xbf"), kind)
+
+
+async def gathered(
+    headers: Mapping[str, str], parts: AsyncIterable[bytes], limit: int, too_large: Exception
+) -> bytearray:
+    """A body, which is given up as soon as it says or shows that it is over the limit."""
+    if int(headers.get("content-length", 0)) > limit:
         raise too_large
     data = bytearray()
-    async for part in request.stream():
+    async for part in parts:
         data += part
         if len(data) > limit:
             raise too_large
-    return await run_in_threadpool(_parsed, data.removeprefix(b"\xef\xbb\xbf"), kind)
+    return data
 
 
 def _parsed(data: bytearray, kind: type[B]) -> B:

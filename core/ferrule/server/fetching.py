@@ -9,6 +9,7 @@ import anyio
 import httpx2
 
 from ferrule.errors import InputError
+from ferrule.server.bodies import gathered
 
 MAX_BYTES = 32 << 20
 MAX_SECONDS = 20
@@ -104,14 +105,7 @@ async def _body(answer: httpx2.Response, name: str, room: int) -> bytes:
     )
     if answer.status_code != 200:
         raise _failure(name, f"its host gave status {answer.status_code}")
-    if int(answer.headers.get("content-length", 0)) > room:
-        raise too_large
-    data = bytearray()
-    async for part in answer.aiter_raw():
-        data += part
-        if len(data) > room:
-            raise too_large
-    return bytes(data)
+    return bytes(await gathered(answer.headers, answer.aiter_raw(), room, too_large))
 
 
 def _failure(name: str, cause: str) -> InputError:

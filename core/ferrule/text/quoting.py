@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from ferrule.errors import InputError
-from ferrule.text.markers import longest_of
 from ferrule.text.tokenizer import Tokenizer, check_text
 
 
@@ -19,7 +18,7 @@ class Quoter:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         reserved = tokenizer.reserved
-        self._markers = longest_of(reserved)
+        self._markers = tokenizer.reserved_pattern
         self._starts = {text[:end] for text in reserved for end in range(1, len(text))}
         self._initials = {text[0] for text in reserved}
         self._longest = max(map(len, self._starts), default=0)

@@ -84,11 +84,13 @@ class Tokenizer:
         notation = PAGE_NOTATION if GROUNDING in self.added else frozenset()
         self.reserved = self.markers.keys() - notation
         """The markers that only a template may write."""
+        self.reserved_pattern = longest_of(self.reserved) if notation else self.marker_pattern
         self._unspellable = frozenset(self._markers) - {vocabulary.unknown}
+        visible = REPLY_SYNTAX | notation
         self._shown = {
             token: b""
             for token, entry in self._markers.items()
-            if entry.control and entry.text not in REPLY_SYNTAX | notation
+            if entry.control and entry.text not in visible
         }
         if (end := self.markers.get(END_OF_MESSAGE)) is not None and end not in self.end_tokens:
             self._shown.pop(end, None)

@@ -36,7 +36,8 @@ def _projector(fitted: Fit) -> list[tuple[str, str]]:
         return []
     found, device = seeing[0].checkpoint, seeing[1].id
     nbytes = size(sum(weight.nbytes for weight in found.tensors.values()))
-    return [("projector", f"{found.path}, {projector_type(found)}, {nbytes}, on {device}")]
+    kind = projector_type(found.metadata)
+    return [("projector", f"{found.path}, {kind}, {nbytes}, on {device}")]
 
 
 def rows(fitted: Fit) -> list[tuple[str, ...]]:

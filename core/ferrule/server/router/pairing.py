@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
+from ferrule.engine.projectors import projector_type
 from ferrule.errors import FerruleError
 from ferrule.models.registry import knows_projector
 from ferrule.weights import hub
@@ -45,5 +46,5 @@ def _fits(projector: Path, model: Path) -> bool:
     except (FerruleError, OSError):
         return False
     width = text.get(f"{text.get('general.architecture')}.embedding_length")
-    kind = eyes.get("clip.vision.projector_type") or eyes.get("clip.projector_type")
+    kind = projector_type(eyes)
     return knows_projector(kind) and eyes.get("clip.vision.projection_dim", width) == width

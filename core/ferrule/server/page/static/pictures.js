@@ -3,7 +3,7 @@
 import { element, iconButton } from "./dom.js";
 
 const MAX_FILE_MIB = 64;
-// Every request carries all of a conversation's pictures, so each must be small.
+// Every request carries the conversation's pictures again, so each must be small.
 const KEPT_BYTES = 2 << 20;
 const KEPT_PIXELS = 2048 * 2048;
 const KEPT_TYPES = ["image/jpeg", "image/png", "image/webp", "image/gif"];
