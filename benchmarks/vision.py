@@ -23,6 +23,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from agreement import log_softmax
 from servers import FERRULE, Server, serving
 from serving import compare
 from speed import Speeds
@@ -38,11 +39,6 @@ _MARKUP = 4
 
 def conversation(part: dict[str, Any]) -> list[dict[str, Any]]:
     return [{"role": "user", "content": [part, QUESTION]}]
-
-
-def log_softmax(logits: Array) -> Array:
-    wide = logits.astype(np.float64)
-    return np.asarray(wide - np.logaddexp.reduce(wide, axis=-1, keepdims=True))
 
 
 def references(args: argparse.Namespace) -> list[tuple[list[int], list[int], Array]]:
