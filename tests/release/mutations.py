@@ -9,7 +9,7 @@ import functools
 import io
 import json
 import random
-import resource
+import re
 import struct
 import sys
 import tempfile
@@ -119,7 +119,8 @@ KINDS = {each.__name__: each for each in (model, adapter, state, checkpoint)}
 
 
 def peak():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+    """Not ru_maxrss, which starts at the parent's peak, and would hide any growth below that."""
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
 
 
 def main(kind, count, first="0"):
