@@ -143,8 +143,8 @@ def test_no_bindings_are_explained(monkeypatch):
 
 def test_auto_loads_no_driver_where_there_is_no_gpu():
     script = """if True:
-        import sys, ferrule.plugin.hardware as hardware, ferrule.scheduler.registry as registry
-        hardware._NODES = ()
+        import sys, ferrule.system as system, ferrule.scheduler.registry as registry
+        system._GPU_FILES = ()
         registry.installed().select("auto")
         assert "ferrule_opencl" in sys.modules and not {"pyopencl", "vulkan"} & set(sys.modules)
     """

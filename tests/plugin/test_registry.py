@@ -133,7 +133,7 @@ def test_auto_asks_only_a_backend_that_is_worth_it(answer, chosen):
 
 
 def test_a_gpu_is_told_by_its_device_file(monkeypatch, tmp_path):
-    monkeypatch.setattr("ferrule.plugin.hardware._NODES", [f"{tmp_path}/renderD*"])
+    monkeypatch.setattr("ferrule.system._GPU_FILES", [f"{tmp_path}/renderD*"])
     assert not may_have_gpu()
     (tmp_path / "renderD128").touch()
     assert may_have_gpu()

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
-import mmap
-
 import numpy as np
 
 from ferrule.ir import Array
 from ferrule.plugin import OutOfMemoryError
+from ferrule_cpu import system
 
 _HUGE_PAGE = 2 << 20
 _SLAB = 256 << 20
@@ -16,15 +14,10 @@ _CACHE_LINE = 64
 
 
 def _map(nbytes: int, huge: bool) -> Array:
-    """Zeros that cost nothing until they are touched."""
     try:
-        mapping = mmap.mmap(-1, max(nbytes, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        return np.frombuffer(system.map_zeros(max(nbytes, 1), huge), np.uint8)
     except (OSError, OverflowError) as error:
         raise OutOfMemoryError(f"Cannot allocate {nbytes:,} bytes of memory: {error}.") from None
-    if huge:
-        with contextlib.suppress(OSError):  # The kernel may be built without huge pages.
-            mapping.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(mapping, np.uint8)
 
 
 class HostBuffer:

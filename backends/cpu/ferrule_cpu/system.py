@@ -1,15 +1,25 @@
-"""What the operating system says of this machine, and of this process's share of it."""
+"""Calls to Linux: for memory, and for what it says of this process's share of the machine."""
 
 from __future__ import annotations
 
 import contextlib
 import math
+import mmap
 import os
 import platform
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 _ROOT = Path("/")
+
+
+def map_zeros(nbytes: int, huge: bool) -> mmap.mmap:
+    """They cost nothing until they are touched."""
+    mapping = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    if huge:
+        with contextlib.suppress(OSError):  # The kernel may be built without huge pages.
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+    return mapping
 
 
 def cpu_name() -> str:

@@ -1,17 +1,14 @@
 #include "executor.h"
 
-#include <dlfcn.h>
-
 #include <algorithm>
 #include <stdexcept>
+
+#include "system.h"
 
 namespace ferrule {
 
 Library::Library(const std::string& path) {
-  void* handle = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
-  void* symbol = handle ? dlsym(handle, "ferrule_kernel") : nullptr;
-  if (!symbol) throw std::runtime_error(dlerror());
-  find_ = reinterpret_cast<FindKernel>(symbol);
+  find_ = reinterpret_cast<FindKernel>(os::symbol(path, "ferrule_kernel"));
 }
 
 Argument::Argument(int buffer, uintptr_t offset, int type, bool packed,

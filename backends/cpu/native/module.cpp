@@ -2,7 +2,6 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
-#include <unistd.h>
 
 #include "executor.h"
 #include "pool.h"
@@ -21,7 +20,7 @@ void resume() {
   struct Park {
     bool unwinding = true;
     ~Park() {
-      while (unwinding) pause();
+      while (unwinding) std::this_thread::sleep_for(std::chrono::hours(1));
     }
   } park;
   PyEval_RestoreThread(suspended);

@@ -1,13 +1,10 @@
 #include "pool.h"
 
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <bit>
-#include <ctime>
-#include <new>
 #include <stdexcept>
+
+#include "system.h"
 
 namespace ferrule {
 namespace {
@@ -20,13 +17,6 @@ constexpr int kSpins = 2000;
 constexpr auto kStayAwake = 2ms;
 constexpr auto kPollEvery = 100ms;
 constexpr uint32_t kMostClaimed = 8;
-
-// Good to a few milliseconds. Unlike the steady clock, it does not stall the pipeline.
-std::chrono::nanoseconds coarse_now() {
-  timespec now;
-  clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
-  return now.tv_sec * 1s + now.tv_nsec * 1ns;
-}
 
 void relax(int spins) {
   if (spins >= kSpins) return std::this_thread::yield();
@@ -41,11 +31,11 @@ void relax(int spins) {
 
 Pool::Pool(int threads, std::function<bool()> interrupted)
     : count_(threads),
-      owner_(getpid()),
+      owner_(os::process_id()),
       interrupted_(std::move(interrupted)),
       crew_(std::make_unique<Crew>()),
       shares_(threads),
-      next_poll_(coarse_now() + kPollEvery) {
+      next_poll_(os::coarse_now() + kPollEvery) {
   try {
     for (int worker = 1; worker < threads; ++worker)
       crew_->threads.emplace_back(&Pool::serve, this, worker);
@@ -56,7 +46,7 @@ Pool::Pool(int threads, std::function<bool()> interrupted)
 }
 
 void Pool::close() {
-  if (crew_ && getpid() != owner_) {
+  if (crew_ && os::process_id() != owner_) {
     // A forked child has none of the threads, and the mutex may be held for good.
     static_cast<void>(crew_.release());
   } else if (crew_) {
@@ -65,18 +55,17 @@ void Pool::close() {
     for (auto& thread : crew_->threads) thread.join();
     crew_.reset();
   }
-  if (scratch_) munmap(scratch_, scratch_bytes_);
+  os::unmap(scratch_, scratch_bytes_);
   scratch_ = nullptr;
   scratch_bytes_ = 0;
 }
 
 uint8_t* Pool::scratch(size_t bytes) {
   if (bytes > scratch_bytes_) {
-    bytes = std::bit_ceil(bytes);  // Pages that are never touched cost nothing.
-    void* grown = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (grown == MAP_FAILED) throw std::bad_alloc();
-    if (scratch_) munmap(scratch_, scratch_bytes_);
-    scratch_ = static_cast<uint8_t*>(grown);
+    bytes = std::bit_ceil(bytes);
+    uint8_t* grown = os::map(bytes);
+    os::unmap(scratch_, scratch_bytes_);
+    scratch_ = grown;
     scratch_bytes_ = bytes;
   }
   return scratch_;
@@ -170,14 +159,15 @@ bool Pool::claim(int share, bool own, Tasks& claimed) {
 }
 
 void Pool::poll() {
-  if (coarse_now() < next_poll_) return;
+  if (os::coarse_now() < next_poll_) return;
   bool interrupted = interrupted_();
-  if (getpid() != owner_) {  // A signal handler forked, and the others' tasks will never finish.
+  if (os::process_id() !=
+      owner_) {  // A signal handler forked, and the others' tasks will never finish.
     if (interrupted) throw Interrupted();
     throw std::runtime_error("its threads did not survive a fork");
   }
   if (interrupted) cancelled_ = true;
-  next_poll_ = coarse_now() + kPollEvery;
+  next_poll_ = os::coarse_now() + kPollEvery;
 }
 
 }  // namespace ferrule

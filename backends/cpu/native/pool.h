@@ -6,8 +6,6 @@
 // tasks in its hands.
 #pragma once
 
-#include <sys/types.h>
-
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
@@ -60,7 +58,7 @@ class Pool final : public Workers {
   void poll();
 
   const int count_;
-  const pid_t owner_;
+  const int64_t owner_;
   const std::function<bool()> interrupted_;
   std::unique_ptr<Crew> crew_;
   std::vector<Share> shares_;

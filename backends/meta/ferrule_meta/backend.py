@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, cast
 
 from ferrule.plugin import DeviceInfo, DeviceOptions, GroupInfo, Host, InputError
-from ferrule_meta.lineup import NAME, Lineup, find, line_up, seat, siblings
+from ferrule_meta.lineup import NAME, Lineup, find, line_up, siblings
+from ferrule_meta.system import seat
 
 if TYPE_CHECKING:
     from ferrule_meta.device import GroupDevice

@@ -2,27 +2,14 @@
 
 from __future__ import annotations
 
-import os
-import platform
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from ferrule.plugin import DeviceInfo, DeviceOptions, GroupInfo, Host, InputError
+from ferrule_meta.system import Seat
 
 NAME = "meta"
 MAX_MEMBERS = 256
-
-
-class Seat(NamedTuple):
-    """Where a member runs."""
-
-    machine: str
-    cores: frozenset[int]
-
-
-def seat() -> Seat:
-    return Seat(platform.node(), frozenset(os.sched_getaffinity(0)))
 
 
 def find(host: Host, request: str, turn: int) -> DeviceInfo:

@@ -10,9 +10,10 @@ import numpy as np
 
 from ferrule.ir import Array
 from ferrule.plugin import DeviceInfo, DeviceOptions, Host, Need, Task, Work
-from ferrule_meta.lineup import Seat, find, seat
+from ferrule_meta.lineup import find
 from ferrule_meta.mailbox import Abandoned, Link, Mailbox
 from ferrule_meta.shard import Shard
+from ferrule_meta.system import Seat, seat
 
 
 class Order(NamedTuple):

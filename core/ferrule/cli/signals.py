@@ -5,12 +5,13 @@ import signal
 import sys
 from collections.abc import Iterator
 
+from ferrule.system import ENDING_SIGNALS
+
 
 @contextlib.contextmanager
 def unwinding() -> Iterator[None]:
     """Left alone, SIGTERM and SIGHUP end the process at once, and a partial file would stay."""
-    signals = signal.SIGTERM, signal.SIGHUP
-    fatal = [number for number in signals if signal.getsignal(number) is signal.SIG_DFL]
+    fatal = [number for number in ENDING_SIGNALS if signal.getsignal(number) is signal.SIG_DFL]
     for number in fatal:
         signal.signal(number, lambda number, _: sys.exit(128 + number))
     try:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import os
 from collections import deque
 from collections.abc import Generator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,6 +11,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
+from ferrule import system
 from ferrule.convert.encoders import encode
 from ferrule.convert.plan import Plan
 from ferrule.convert.scales import HALF_MAX
@@ -35,7 +35,7 @@ def write(plan: Plan, *, threads: int | None, progress: bool) -> int:
     with (
         replacing(plan.path, total) as file,
         bar_class(desc=label, total=total, unit="B", unit_scale=True) as bar,
-        contextlib.closing(_pieces(plan, threads or len(os.sched_getaffinity(0)))) as pieces,
+        contextlib.closing(_pieces(plan, threads or system.cores())) as pieces,
     ):
         bar.update(file.write(start))
         for piece in pieces:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ferrule import system
 from ferrule.errors import GraphError
 from ferrule.ir.dtypes import Array, DType
 
@@ -64,8 +65,7 @@ class Weight:
 
     def _evict(self, nbytes: int) -> None:
         if isinstance(self.storage, mmap.mmap) and nbytes:
-            start = self.offset - self.offset % mmap.PAGESIZE
-            self.storage.madvise(mmap.MADV_DONTNEED, start, self.offset + nbytes - start)
+            system.drop_pages(self.storage, self.offset, self.offset + nbytes)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -7,13 +7,13 @@ lent or is for a later program, is not copied back the next time.
 
 from __future__ import annotations
 
-import os
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import numpy as np
 
+from ferrule import system
 from ferrule.errors import BackendError, InputError
 from ferrule.ir import Array
 from ferrule.kernelkit.driver import Recording, Segment
@@ -39,7 +39,7 @@ def _forked() -> None:
     _forks += 1
 
 
-os.register_at_fork(after_in_child=_forked)
+system.after_fork(_forked)
 
 
 class Stream(Protocol):

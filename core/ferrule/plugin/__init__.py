@@ -16,6 +16,7 @@ from ferrule.plugin.contract import (
     Program,
     Slot,
 )
+from ferrule.plugin.forks import refuse_if_forked
 from ferrule.plugin.groups import (
     Group,
     GroupInfo,
@@ -27,11 +28,11 @@ from ferrule.plugin.groups import (
     Task,
     Work,
 )
-from ferrule.plugin.hardware import may_have_gpu, refuse_if_forked
 from ferrule.plugin.hooks import hookimpl
 from ferrule.plugin.memory import Measured, Metered, Need
 from ferrule.plugin.peaks import Peaks, Rated
 from ferrule.plugin.peers import Peered
+from ferrule.system import may_have_gpu
 
 __all__ = [
     "ALIGNMENT",

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 from collections.abc import Iterable, Iterator
 from dataclasses import astuple, fields
 from pathlib import Path
 from typing import BinaryIO
 
+from ferrule import system
 from ferrule.errors import InputError
 from ferrule.train.results import Step
 
@@ -38,9 +38,10 @@ def open_log(path: Path) -> Iterator[Log]:
     """What the file holds stays until `restart`, so a run that is refused changes nothing."""
     with _writing(path):
         file = path.open("ab")
-    try:
+    with contextlib.ExitStack() as held:
+        held.callback(_close, file)
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            held.enter_context(system.locked(file, wait=False))
         except BlockingIOError:
             raise InputError(
                 f"Another run is writing {path}. Wait for it, or choose another out."
@@ -53,9 +54,11 @@ def open_log(path: Path) -> Iterator[Log]:
             with contextlib.suppress(OSError):
                 if not path.stat().st_size:
                     path.unlink()
-    finally:
-        with contextlib.suppress(OSError):  # A write that failed has been reported already.
-            file.close()
+
+
+def _close(file: BinaryIO) -> None:
+    with contextlib.suppress(OSError):  # A write that failed has been reported already.
+        file.close()
 
 
 def _row(step: Step) -> str:

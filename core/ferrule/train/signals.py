@@ -8,6 +8,8 @@ import threading
 import time
 from collections.abc import Iterator
 
+from ferrule.system import ENDING_SIGNALS
+
 _ECHO_SECONDS = 1.0
 """Launchers pass on a signal that the whole process group has had, so one often comes twice."""
 
@@ -35,7 +37,7 @@ class Signals:
     def deferred(self) -> Iterator[None]:
         """Only the main thread gets signals. One that is ignored, as under nohup, stays so."""
         main = threading.current_thread() is threading.main_thread()
-        numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if main else ()
+        numbers = (signal.SIGINT, *ENDING_SIGNALS) if main else ()
         before = {
             number: signal.signal(number, self.handle)
             for number in numbers

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import hashlib
 import os
 import re
@@ -13,6 +12,7 @@ from pathlib import Path
 
 import platformdirs
 
+from ferrule import system
 from ferrule.errors import ModelError
 from ferrule.weights.checkpoint import Checkpoint
 from ferrule.weights.conversion import CONFIG, plan_conversion
@@ -42,7 +42,7 @@ def open_quantized(folder: Path, name: str, *, progress: bool) -> Checkpoint:
     conversion = plan_conversion(folder, name)
     try:
         directory.mkdir(parents=True, exist_ok=True)
-        with _locked(path.with_suffix(".lock")):
+        with path.with_suffix(".lock").open("ab") as lock, system.locked(lock, wait=True):
             if cached := _open_if_sound(path, identity):  # Another process got there first.
                 return cached
             # In the past, and even, since some file systems count time in steps of two seconds.
@@ -85,16 +85,6 @@ def _open_if_sound(path: Path, identity: str) -> Checkpoint | None:
         return None
     found = tuple(checkpoint.metadata.get(key) for key in (_VERSION_KEY, _SOURCE_KEY, _SEAL_KEY))
     return checkpoint if found == expected else None
-
-
-@contextlib.contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    with path.open("ab") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        try:
-            yield
-        finally:
-            fcntl.flock(file, fcntl.LOCK_UN)  # Closing is not enough if a child was forked.
 
 
 @contextlib.contextmanager

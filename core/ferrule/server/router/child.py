@@ -14,6 +14,7 @@ import subprocess
 import sys
 from collections.abc import AsyncIterator
 
+from ferrule import system
 from ferrule.errors import ModelError
 from ferrule.server.router.catalog import Entry
 
@@ -43,15 +44,13 @@ class Child:
     async def stop(self, seconds: float) -> None:
         """It may finish its open requests for that long."""
         self._stopped = True
-        deadline = asyncio.get_running_loop().call_later(seconds, self._signal, signal.SIGKILL)
-        self._signal(signal.SIGTERM)
+        if self._watch.done():
+            return
+        group = system.ProcessGroup(self._process.pid)
+        deadline = asyncio.get_running_loop().call_later(seconds, group.kill)
+        self._watch.add_done_callback(lambda _: deadline.cancel())
+        group.terminate()
         await asyncio.wait([self._watch])
-        deadline.cancel()
-
-    def _signal(self, number: int) -> None:
-        if not self._watch.done():
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._process.pid, number)
 
     async def _follow(self) -> str:
         async for line in _lines(self._process):
@@ -92,7 +91,7 @@ async def launch(name: str, entry: Entry) -> AsyncIterator[Child]:
         stdin=subprocess.PIPE,  # It closes however the router dies.
         stderr=subprocess.PIPE,
         env=os.environ | {"FERRULE_API_KEY": key},
-        start_new_session=True,  # Ctrl-C is for the router alone, which drains first.
+        **system.OWN_GROUP,  # Ctrl-C is for the router alone, which drains first.
     )
     child = Child(name, process, key)
     try:

@@ -4,20 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import os
-import signal
 import subprocess
 from collections.abc import Callable
 
 import anyio
 
+from ferrule import system
 from ferrule.server.tools.config import Launch
 
 GRACE_SECONDS = 1.0
 
 _KEYS = "FERRULE_API_KEY", "LLAMA_API_KEY"
-
-# Nothing is ever written to its input, so `read` returns only when this process has died.
-_WATCHDOG = 'read _; kill -s KILL -- "-$0"'
 
 
 class Child:
@@ -34,20 +31,12 @@ class Child:
                 stderr=subprocess.PIPE,
                 cwd=launch.cwd or None,
                 env=inherited | launch.env,
-                start_new_session=True,
+                **system.OWN_GROUP,
             )
+            self._group = system.ProcessGroup(process.pid)
             held.enter_context(process)
-            held.callback(self._signal, signal.SIGKILL)
-            watchdog = subprocess.Popen(
-                ["/bin/sh", "-c", _WATCHDOG, str(process.pid)],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                env={},
-                start_new_session=True,
-            )
-            held.enter_context(watchdog)
-            held.callback(watchdog.kill)
+            held.callback(self._group.kill)
+            held.enter_context(self._group.tied())
             assert process.stdin and process.stdout and process.stderr
             self.stdin, self.stdout, self.stderr = process.stdin, process.stdout, process.stderr
             for pipe in (self.stdin, self.stdout, self.stderr):
@@ -63,29 +52,13 @@ class Child:
         """In MCP's order. Descendants are signalled even if their parent goes by itself."""
         self.stdin.close()
         await _within_grace(lambda: self.status is not None)
-        for number in (signal.SIGTERM, signal.SIGKILL):
-            self._signal(number)
-            await _within_grace(self._is_gone)
+        for end in (self._group.terminate, self._group.kill):
+            end()
+            await _within_grace(lambda: self.status is not None and self._group.is_gone())
 
     def close(self) -> None:
         """Kills what is left at once, reaps it and closes the pipes."""
         self._held.close()
-
-    def _signal(self, number: int) -> bool:
-        try:
-            os.killpg(self._process.pid, number)
-        except (ProcessLookupError, PermissionError):
-            return False
-        return True
-
-    def _is_gone(self) -> bool:
-        if self.status is None:
-            return False
-        # A container's first process inherits the orphans, and nothing else would reap them.
-        with contextlib.suppress(ChildProcessError):
-            while os.waitpid(-self._process.pid, os.WNOHANG)[0]:
-                pass
-        return not self._signal(0)
 
 
 async def _within_grace(done: Callable[[], bool]) -> None:

@@ -1,30 +1,12 @@
-"""What a backend may want to know before it loads a driver."""
+"""A guard for drivers that do not survive a fork."""
 
 from __future__ import annotations
 
-import glob
 import os
-import sys
 
 from ferrule.errors import BackendError
 
-_NODES = (
-    *("/dev/dri/renderD*", "/dev/kfd", "/dev/nvidiactl", "/dev/nvmap"),
-    *(
-        "/dev/kgsl-3d0",
-        "/dev/mali0",
-        "/dev/galcore",
-        "/dev/pvr_sync",
-    ),  # Those of phones and boards.
-    "/dev/dxg",  # WSL.
-)
-
 _started: dict[str, int] = {}
-
-
-def may_have_gpu() -> bool:
-    """False only on Linux, when no GPU driver has a device file."""
-    return sys.platform != "linux" or any(map(glob.glob, _NODES))
 
 
 def refuse_if_forked(driver: str) -> None:
