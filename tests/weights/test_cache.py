@@ -1,5 +1,6 @@
 import errno
 import os
+import shutil
 import subprocess
 import sys
 
@@ -12,6 +13,7 @@ from ferrule.errors import InputError, ModelError
 from ferrule.ir.dtypes import Q8_0
 from ferrule.weights import cache as cache_module
 from ferrule.weights import open_checkpoint, pieces
+from ferrule.weights.replacing import _stem
 from tests.weights.builders import contents, llama_tensors, write_folder
 
 
@@ -94,6 +96,20 @@ def test_a_failed_write_leaves_nothing(folder, cache, monkeypatch, fault, raised
             load(folder)
     assert [path.suffix for path in cache.iterdir()] == [".lock"]
     assert load(folder).file_type == "Q8_0"
+
+
+def test_a_disk_without_room_is_refused_at_the_start(folder, monkeypatch):
+    nearly_full = shutil.disk_usage(folder)._replace(free=1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: nearly_full)
+    with pytest.raises(ModelError, match=r"its disk has 1,000 free.*XDG_CACHE_HOME"):
+        load(folder)
+
+
+def test_what_a_killed_load_left_is_removed(folder, cache):
+    path = load(folder).path
+    path.rename(cache / f"{_stem(path)}0123abcd.partial")
+    load(folder)
+    assert sorted(file.suffix for file in cache.iterdir()) == [".gguf", ".lock"]
 
 
 def test_two_processes_build_one_copy(folder):

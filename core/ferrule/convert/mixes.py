@@ -52,11 +52,6 @@ class Mix:
     ffn_down: Rule | str | None = None
 
     @property
-    def file_type(self) -> str:
-        """The member of `gguf.LlamaFileType`."""
-        return f"MOSTLY_{self.name.upper()}"
-
-    @property
     def quantized(self) -> bool:
         return self.main not in ("F16", "BF16")
 

@@ -9,13 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import gguf
 from gguf import GGMLQuantizationType as Type
 
 from ferrule.convert.mixes import FALLBACKS, Mix, Place
 from ferrule.convert.sources import Source
 from ferrule.errors import InputError
 from ferrule.ir.dtypes import BY_GGUF_ID, I32, MXFP4
+from ferrule.weights.adapter import HEAD
+from ferrule.weights.gguf_writer import type_keys
 from ferrule.weights.pieces import SourceTensor
 from ferrule.weights.precision import stays_exact
 
@@ -70,7 +71,7 @@ class Plan:
 def make_plan(source: Source, mix: Mix, path: Path) -> Plan:
     if path.exists() and any(file.exists() and path.samefile(file) for file in source.files):
         raise InputError(f"{path} is the model that is being converted. Write to another file.")
-    tied = all(tensor.name != "output.weight" for tensor in source.tensors)
+    tied = all(tensor.name != HEAD for tensor in source.tensors)
     outputs, narrow, unknown = [], 0, []
     for tensor in source.tensors:
         if wanted := _wanted_type(tensor, source.metadata, mix, tied):
@@ -85,8 +86,7 @@ def make_plan(source: Source, mix: Mix, path: Path) -> Plan:
 
     values = {**source.metadata, **source.packed}
     metadata = {key: value for key, value in values.items() if not key.startswith(_STALE)}
-    metadata["general.file_type"] = int(gguf.LlamaFileType[mix.file_type])
-    metadata["general.quantization_version"] = gguf.GGML_QUANT_VERSION
+    metadata |= type_keys(mix.name)
     warnings = [*source.warnings, *_warnings(source, outputs, narrow, unknown)]
     return Plan(source.name, path, mix, metadata, outputs, warnings)
 

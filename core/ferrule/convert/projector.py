@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-import gguf
 from gguf import GGMLQuantizationType as Type
 
 from ferrule.convert.mixes import Mix
@@ -14,6 +13,7 @@ from ferrule.convert.sources import locate
 from ferrule.errors import InputError, ModelError
 from ferrule.ir.dtypes import BY_GGUF_ID
 from ferrule.weights.conversion import plan_tower
+from ferrule.weights.gguf_writer import type_keys
 from ferrule.weights.pieces import SourceTensor
 
 TYPES = "f16", "bf16", "q8_0"
@@ -31,11 +31,7 @@ def plan_projector(source: str, mix: Mix, path: Path, *, progress: bool) -> Plan
             f"{source} is no folder of safetensors with an encoder of pictures that Ferrule runs. "
             "Leave out --mmproj."
         )
-    metadata = {
-        **tower.metadata,
-        "general.file_type": int(gguf.LlamaFileType[mix.file_type]),
-        "general.quantization_version": gguf.GGML_QUANT_VERSION,
-    }
+    metadata = {**tower.metadata, **type_keys(mix.name)}
     outputs = [Output(tensor, _type(tensor, Type[mix.main])) for tensor in tower.tensors]
     return Plan(source, path, mix, metadata, outputs, ())
 

@@ -17,10 +17,9 @@ from ferrule.convert.plan import Plan
 from ferrule.convert.scales import HALF_MAX
 from ferrule.errors import ModelError
 from ferrule.ir.dtypes import Array
-from ferrule.weights.gguf_writer import header, padding
+from ferrule.weights.gguf_writer import write_gguf
 from ferrule.weights.pieces import Piece
 from ferrule.weights.progress import Bar, HiddenBar
-from ferrule.weights.replacing import replacing
 
 _LIMITS = {Type.F32: float(np.finfo(np.float32).max), Type.BF16: float.fromhex("0x1.fep127")}
 """Every other type holds its values, or their scales and minimums, in float16."""
@@ -29,18 +28,13 @@ _LIMITS = {Type.F32: float(np.finfo(np.float32).max), Type.BF16: float.fromhex("
 def write(plan: Plan, *, threads: int | None, progress: bool) -> int:
     """Returns the file's size."""
     entries = [(o.tensor.name, o.tensor.shape, int(o.kind)) for o in plan.outputs]
-    start = header(plan.metadata, entries)
-    total = len(start) + sum(o.nbytes + len(padding(o.nbytes)) for o in plan.outputs)
+    total = sum(output.nbytes for output in plan.outputs)
     bar_class, label = Bar if progress else HiddenBar, f"Converting to {plan.mix.name.upper()}"
     with (
-        replacing(plan.path, total) as file,
         bar_class(desc=label, total=total, unit="B", unit_scale=True) as bar,
         contextlib.closing(_pieces(plan, threads or system.cores())) as pieces,
     ):
-        bar.update(file.write(start))
-        for piece in pieces:
-            bar.update(file.write(piece))
-    return total
+        return write_gguf(plan.path, plan.metadata, entries, bar.counting(pieces))
 
 
 def _pieces(plan: Plan, threads: int) -> Generator[bytes]:
@@ -54,7 +48,6 @@ def _pieces(plan: Plan, threads: int) -> Generator[bytes]:
                 pending.append(pool.submit(_convert, what, part, output.kind))
                 while len(pending) > 2 * threads:
                     yield pending.popleft().result()
-            pending.append(pool.submit(padding, output.nbytes))
         while pending:
             yield pending.popleft().result()
     finally:

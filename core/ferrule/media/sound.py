@@ -15,7 +15,7 @@ import numpy as np
 
 from ferrule.errors import InputError
 from ferrule.ir import Array
-from ferrule.weights.replacing import replacing
+from ferrule.weights.replacing import check_writable, replacing
 
 FORMATS = {
     "wav": ("WAV", "PCM_16"),
@@ -57,14 +57,7 @@ def destination(name: str | os.PathLike[str]) -> Path:
     if path.suffix.lower()[1:] not in FORMATS:
         endings = ", ".join(f".{kind}" for kind in FORMATS)
         raise InputError(f"Cannot write {path}: its name must end in one of {endings}.")
-    try:
-        if not path.parent.is_dir():
-            raise InputError(f"Cannot write {path}: there is no folder {path.parent}.")
-        if path.exists() and not path.is_file():
-            raise InputError(f"Cannot write {path}: it exists, and is not a regular file.")
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {str(error.strerror).lower()}.") from None
-    return path
+    return check_writable(path)
 
 
 def save(pieces: Iterable[Sound], path: Path, sample_rate: int) -> float:

@@ -11,6 +11,7 @@ from typing import BinaryIO
 from ferrule import system
 from ferrule.errors import InputError
 from ferrule.train.results import Step
+from ferrule.weights.replacing import writing
 
 
 class Log:
@@ -19,7 +20,7 @@ class Log:
 
     def restart(self, history: Iterable[Step]) -> None:
         """A killed run's log is ahead of its checkpoint, so it is written anew from that."""
-        with _writing(self._path):
+        with writing(self._path):
             self._file.truncate(0)
         header = ",".join(field.name for field in fields(Step))
         self._write("".join([header, "\n", *map(_row, history)]))
@@ -28,7 +29,7 @@ class Log:
         self._write(_row(step))
 
     def _write(self, text: str) -> None:
-        with _writing(self._path):
+        with writing(self._path):
             self._file.write(text.encode())
             self._file.flush()
 
@@ -36,7 +37,7 @@ class Log:
 @contextlib.contextmanager
 def open_log(path: Path) -> Iterator[Log]:
     """What the file holds stays until `restart`, so a run that is refused changes nothing."""
-    with _writing(path):
+    with writing(path):
         file = path.open("ab")
     with contextlib.ExitStack() as held:
         held.callback(_close, file)
@@ -63,11 +64,3 @@ def _close(file: BinaryIO) -> None:
 
 def _row(step: Step) -> str:
     return ",".join("" if value is None else repr(value) for value in astuple(step)) + "\n"
-
-
-@contextlib.contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}.") from None

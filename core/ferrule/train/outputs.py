@@ -12,6 +12,7 @@ from ferrule.errors import InputError, ModelError
 from ferrule.train.options import TrainingOptions
 from ferrule.train.snapshot import Snapshot, read_snapshot
 from ferrule.weights import read_metadata
+from ferrule.weights.replacing import check_writable
 
 
 class Outputs(NamedTuple):
@@ -59,9 +60,7 @@ def check_outputs(out: object, inputs: Iterable[Path]) -> Outputs:
         adapter = check_destination(str(given)).absolute()
         beside = map(adapter.with_suffix, (".checkpoint", ".loss.csv", ".loss.svg"))
         outputs, sources = Outputs(adapter, *beside), [path for path in inputs if path.exists()]
-        for path in filter(Path.exists, outputs):
-            if not path.is_file():
-                raise InputError(f"Cannot write {path}: it exists, and is not a regular file.")
+        for path in filter(Path.exists, map(check_writable, outputs)):
             if any(map(path.samefile, sources)):
                 raise InputError(f"Cannot write {path}: the run reads it. Choose another out.")
         if adapter.exists() and adapter.stat().st_size and not _is_adapter(adapter):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass
@@ -13,9 +12,10 @@ from typing import Any
 from ferrule.errors import InputError, ModelError
 from ferrule.ir.weight import Weight
 from ferrule.train.results import Step
-from ferrule.weights import gguf_writer, read_metadata
+from ferrule.weights import read_metadata
+from ferrule.weights.checkpoint import digest_of
 from ferrule.weights.gguf_file import open_gguf
-from ferrule.weights.replacing import replacing
+from ferrule.weights.gguf_writer import write_weights
 
 _TYPE, _VERSION = "ferrule-checkpoint", 1
 _RESTART = "Start again with overwrite, or choose another out."
@@ -51,15 +51,9 @@ def write_snapshot(path: Path, snapshot: Snapshot) -> None:
         "general.type": _TYPE,
         "checkpoint.version": _VERSION,
         "checkpoint.run": run,
-        "checkpoint.sha256": _digest(run, state),
+        "checkpoint.sha256": digest_of(run, state),
     }
-    entries = [(name, weight.shape, weight.dtype.gguf_id) for name, weight in state.items()]
-    header = gguf_writer.header(metadata, entries)
-    with replacing(path, len(header) + sum(weight.nbytes for weight in state.values())) as file:
-        file.write(header)
-        for weight in state.values():
-            file.write(weight.data.data)
-            file.write(gguf_writer.padding(weight.nbytes))
+    write_weights(path, metadata, state.values())
 
 
 def read_snapshot(path: Path) -> Snapshot:
@@ -80,16 +74,8 @@ def read_snapshot(path: Path) -> Snapshot:
         if isinstance(error.__cause__, OSError):
             raise InputError(str(error)) from None
         raise damaged from error
-    if not isinstance(run, str) or metadata.get("checkpoint.sha256") != _digest(run, state):
+    if not isinstance(run, str) or metadata.get("checkpoint.sha256") != digest_of(run, state):
         raise damaged
     found = json.loads(run)
     started, history = datetime.fromisoformat(found["started"]), found["history"]
     return Snapshot(found["identity"], started, found["steps"], [Step(*r) for r in history], state)
-
-
-def _digest(run: str, state: Mapping[str, Weight]) -> str:
-    digest = hashlib.sha256(run.encode(errors="replace"))
-    for name, weight in sorted(state.items()):
-        digest.update(json.dumps([name, weight.dtype.name, weight.shape]).encode())
-        digest.update(weight.data.data)
-    return digest.hexdigest()

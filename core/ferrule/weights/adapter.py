@@ -18,7 +18,6 @@ from ferrule.ir.dtypes import F32, I32, Array
 from ferrule.ir.weight import Weight
 from ferrule.weights.checkpoint import Checkpoint
 from ferrule.weights.gguf_file import open_gguf
-from ferrule.weights.replacing import replacing
 
 TABLE, HEAD = "token_embd.weight", "output.weight"
 _VERSION_KEY, _VERSION = "ferrule.adapter.version", 1
@@ -62,7 +61,7 @@ def write_adapter(
     path: Path, architecture: str, alpha: float, pairs: Mapping[str, tuple[Array, Array]]
 ) -> None:
     """`pairs` has a and b by the base tensor's full name, in the shapes of a `Pair`."""
-    from ferrule.weights.gguf_writer import header, padding  # Slow to import, and loads need none.
+    from ferrule.weights.gguf_writer import write_weights  # Slow to import, and loads need none.
 
     metadata = {
         "general.architecture": architecture,
@@ -71,18 +70,12 @@ def write_adapter(
         _ALPHA: float(alpha),
         _VERSION_KEY: _VERSION,
     }
-    tensors = {
-        f"{name}.lora_{half}": np.ascontiguousarray(values, np.float32)
+    weights = [
+        Weight(f"{name}.lora_{half}", F32, values.shape, F32.encode(values))
         for name, pair in pairs.items()
         for half, values in zip("ab", pair, strict=True)
-    }
-    start = header(metadata, [(name, x.shape, F32.gguf_id) for name, x in tensors.items()])
-    nbytes = len(start) + sum(x.nbytes + len(padding(x.nbytes)) for x in tensors.values())
-    with replacing(path, nbytes) as file:
-        file.write(start)
-        for values in tensors.values():
-            file.write(values.data)
-            file.write(padding(values.nbytes))
+    ]
+    write_weights(path, metadata, weights)
 
 
 def read_adapter(path: Path, base: Checkpoint) -> Adapter:

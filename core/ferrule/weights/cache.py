@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import os
 import re
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 import platformdirs
 
 from ferrule import system
-from ferrule.errors import ModelError
+from ferrule.errors import InputError, ModelError
 from ferrule.weights.checkpoint import Checkpoint
-from ferrule.weights.conversion import CONFIG, plan_conversion
+from ferrule.weights.conversion import CONFIG, Conversion, plan_conversion
 from ferrule.weights.gguf_file import open_gguf
 from ferrule.weights.pooling_config import MODULES, pooling_file
+from ferrule.weights.replacing import sweep, writing
 from ferrule.weights.safetensors_file import weight_file_names
 from ferrule.weights.tokenizer_config import TOKENIZER_FILES
 
@@ -37,27 +36,31 @@ def open_quantized(folder: Path, name: str, *, progress: bool) -> Checkpoint:
     if cached := _open_if_sound(path, identity):
         return cached
 
-    from ferrule.weights.quantize import write_q8_0  # Its imports would slow every later load.
-
     conversion = plan_conversion(folder, name)
     try:
-        directory.mkdir(parents=True, exist_ok=True)
-        with path.with_suffix(".lock").open("ab") as lock, system.locked(lock, wait=True):
-            if cached := _open_if_sound(path, identity):  # Another process got there first.
-                return cached
-            # In the past, and even, since some file systems count time in steps of two seconds.
-            seal = int(time.time()) // 2 * 2 - 2
-            stamp = {_VERSION_KEY: FORMAT_VERSION, _SOURCE_KEY: identity, _SEAL_KEY: seal}
-            with _replacing(path, mtime=seal) as partial:
-                metadata = {**conversion.metadata, **stamp}
-                write_q8_0(partial, metadata, conversion.tensors, progress=progress)
-            return open_gguf(path)
-    except OSError as error:
+        with writing(path):
+            directory.mkdir(parents=True, exist_ok=True)
+            with path.with_suffix(".lock").open("ab") as lock, system.locked(lock, wait=True):
+                # Another process may have got there first.
+                cached = _open_if_sound(path, identity)
+                return cached or _build(path, identity, conversion, progress)
+    except InputError as error:
         raise ModelError(
-            f"Cannot write the quantized copy of {name} in {directory}: "
-            f"{(error.strerror or str(error)).lower()}. Make room there, point XDG_CACHE_HOME "
-            "elsewhere, or load without quantize."
+            f"{error} It is the quantized copy of {name}: point XDG_CACHE_HOME elsewhere, or load "
+            "without quantize."
         ) from error
+
+
+def _build(path: Path, identity: str, conversion: Conversion, progress: bool) -> Checkpoint:
+    from ferrule.weights.quantize import write_q8_0  # Its imports would slow every later load.
+
+    # In the past, and even, since some file systems count time in steps of two seconds.
+    seal = int(time.time()) // 2 * 2 - 2
+    stamp = {_VERSION_KEY: FORMAT_VERSION, _SOURCE_KEY: identity, _SEAL_KEY: seal}
+    sweep(path)
+    write_q8_0(path, {**conversion.metadata, **stamp}, conversion.tensors, progress=progress)
+    os.utime(path, (time.time(), seal))
+    return open_gguf(path)
 
 
 def _identity(folder: Path) -> str:
@@ -85,18 +88,3 @@ def _open_if_sound(path: Path, identity: str) -> Checkpoint | None:
         return None
     found = tuple(checkpoint.metadata.get(key) for key in (_VERSION_KEY, _SOURCE_KEY, _SEAL_KEY))
     return checkpoint if found == expected else None
-
-
-@contextlib.contextmanager
-def _replacing(path: Path, mtime: int) -> Iterator[Path]:
-    """A file that becomes `path` once it is whole and on disk. The lock lets it have a fixed
-    name, so what a killed process left behind is overwritten and does not pile up."""
-    partial = path.with_suffix(".partial")
-    try:
-        yield partial
-        os.utime(partial, (time.time(), mtime))
-        with partial.open("rb") as file:
-            os.fsync(file)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

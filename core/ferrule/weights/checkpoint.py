@@ -29,12 +29,7 @@ class Checkpoint:
         metadata = self.metadata
         prefix = f"{metadata['general.architecture']}."
         settings = {key: value for key, value in metadata.items() if key.startswith(prefix)}
-        digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode())
-        for name, weight in sorted(self.tensors.items()):
-            digest.update(json.dumps([name, weight.dtype.name, weight.shape]).encode())
-            digest.update(weight.data.data)
-            weight.evict()
-        return digest.hexdigest()
+        return digest_of(json.dumps(settings, sort_keys=True, default=str), self.tensors)
 
     @property
     def file_type(self) -> str:
@@ -49,6 +44,15 @@ class Checkpoint:
             return "unknown"
         commonest = votes.most_common(1)[0][0]
         return f"(guessed) {_GUESSES.get(commonest, commonest)}"
+
+
+def digest_of(text: str, tensors: Mapping[str, Weight]) -> str:
+    digest = hashlib.sha256(text.encode(errors="replace"))
+    for name, weight in sorted(tensors.items()):
+        digest.update(json.dumps([name, weight.dtype.name, weight.shape]).encode())
+        digest.update(weight.data.data)
+        weight.evict()
+    return digest.hexdigest()
 
 
 _GUESSES = {"F32": "all F32", "Q4_K": "Q4_K - Medium", "Q5_K": "Q5_K - Medium"}

@@ -1,4 +1,4 @@
-"""Packs the header of a GGUF file, so that tensors can be streamed after it.
+"""Writes a GGUF file, whose tensors are streamed after its header.
 
 The `gguf` package's writer wants each tensor whole, and cannot copy every value that a file may
 hold: it refuses empty arrays, and guesses the types inside nested ones.
@@ -7,13 +7,16 @@ hold: it refuses empty arrays, and guesses the types inside nested ones.
 from __future__ import annotations
 
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import gguf
 from gguf import GGUFValueType as Kind
 
 from ferrule.ir.dtypes import BY_GGUF_ID
+from ferrule.ir.weight import Weight
+from ferrule.weights.replacing import replacing
 
 Entry = tuple[str, tuple[int, ...], int]
 """A tensor's name, shape and type id."""
@@ -22,8 +25,40 @@ _SCALARS = {bool: (Kind.BOOL, "?"), int: (Kind.UINT32, "I"), float: (Kind.FLOAT3
 _ITEMS = _SCALARS | {int: (Kind.INT32, "i")}
 
 
+def write_gguf(
+    path: Path,
+    metadata: Mapping[str, Any],
+    tensors: Sequence[Entry],
+    chunks: Iterable[bytes | memoryview],
+) -> int:
+    """`chunks` are the tensors' bytes in turn, and none spans two. Gives the file's size."""
+    start = header(metadata, tensors)
+    sizes = [BY_GGUF_ID[type_id].nbytes(shape) for _, shape, type_id in tensors]
+    total = len(start) + sum(size + len(_padding(size)) for size in sizes)
+    with replacing(path, total) as file:
+        file.write(start)
+        following, left = iter(sizes), 0
+        for chunk in chunks:
+            if not (left := (left or next(following)) - file.write(chunk)):
+                file.write(_padding(file.tell()))
+    return total
+
+
+def write_weights(path: Path, metadata: Mapping[str, Any], weights: Collection[Weight]) -> None:
+    entries = [(weight.name, weight.shape, weight.dtype.gguf_id) for weight in weights]
+    write_gguf(path, metadata, entries, (weight.data.data for weight in weights))
+
+
+def type_keys(mix: str) -> dict[str, int]:
+    """Those of a file that is mostly of `mix`, such as "q4_k_m"."""
+    return {
+        "general.file_type": int(gguf.LlamaFileType[f"MOSTLY_{mix.upper()}"]),
+        "general.quantization_version": gguf.GGML_QUANT_VERSION,
+    }
+
+
 def header(metadata: Mapping[str, Any], tensors: Sequence[Entry]) -> bytes:
-    """A value that is `bytes` is already packed. Each tensor must be followed by its `padding`."""
+    """A value that is `bytes` is already packed."""
     parts = [b"GGUF", struct.pack("<IQQ", gguf.GGUF_VERSION, len(tensors), len(metadata))]
     for key, value in metadata.items():
         parts += [_string(key), value if isinstance(value, bytes) else _value(value)]
@@ -32,12 +67,12 @@ def header(metadata: Mapping[str, Any], tensors: Sequence[Entry]) -> bytes:
         place = struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape[::-1], type_id, offset)
         parts += [_string(name), place]
         offset += BY_GGUF_ID[type_id].nbytes(shape)
-        offset += len(padding(offset))
+        offset += len(_padding(offset))
     packed = b"".join(parts)
-    return packed + padding(len(packed))
+    return packed + _padding(len(packed))
 
 
-def padding(offset: int) -> bytes:
+def _padding(offset: int) -> bytes:
     return bytes(-offset % gguf.GGUF_DEFAULT_ALIGNMENT)
 
 

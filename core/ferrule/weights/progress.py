@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from huggingface_hub.utils.tqdm import tqdm
@@ -19,6 +20,11 @@ class Bar(tqdm):
         if not self.hidden and not sys.stderr.isatty():
             options["mininterval"] = 2.0  # A log keeps every redraw.
         super().__init__(*args, **options)  # type: ignore[no-untyped-call]
+
+    def counting(self, chunks: Iterable[bytes | memoryview]) -> Iterator[bytes | memoryview]:
+        for chunk in chunks:
+            yield chunk
+            self.update(len(chunk))
 
 
 class HiddenBar(Bar):

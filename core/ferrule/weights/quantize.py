@@ -6,11 +6,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import gguf
 import numpy as np
 
 from ferrule.ir.dtypes import Q8_0, DType
-from ferrule.weights.gguf_writer import header, padding
+from ferrule.weights.gguf_writer import type_keys, write_gguf
 from ferrule.weights.pieces import SourceTensor
 from ferrule.weights.precision import stays_exact
 from ferrule.weights.progress import Bar, HiddenBar
@@ -19,25 +18,15 @@ from ferrule.weights.progress import Bar, HiddenBar
 def write_q8_0(
     path: Path, metadata: Mapping[str, Any], tensors: Sequence[SourceTensor], *, progress: bool
 ) -> None:
-    metadata = {
-        **metadata,
-        "general.file_type": int(gguf.LlamaFileType.MOSTLY_Q8_0),
-        "general.quantization_version": gguf.GGML_QUANT_VERSION,
-    }
     entries = [(tensor.name, tensor.shape, _target_type(tensor).gguf_id) for tensor in tensors]
     total = sum(_target_type(tensor).nbytes(tensor.shape) for tensor in tensors)
     bar_class = Bar if progress else HiddenBar
     with (
-        path.open("wb") as file,
         bar_class(desc="Quantizing to Q8_0", total=total, unit="B", unit_scale=True) as bar,
         np.errstate(all="ignore"),  # A block of denormals overflows its inverse scale.
     ):
-        file.write(header(metadata, entries))
-        for tensor in tensors:
-            for slab in tensor.slabs(_target_type(tensor)):
-                file.write(slab.data)
-                bar.update(len(slab))
-            file.write(padding(file.tell()))
+        slabs = (slab.data for tensor in tensors for slab in tensor.slabs(_target_type(tensor)))
+        write_gguf(path, {**metadata, **type_keys("q8_0")}, entries, bar.counting(slabs))
 
 
 def _target_type(tensor: SourceTensor) -> DType:

@@ -16,24 +16,44 @@ from ferrule.errors import InputError
 
 
 @contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Gives the system's refusal as an error that names `path`."""
+    try:
+        yield
+    except OSError as error:
+        cause = (error.strerror or str(error)).lower()
+        raise InputError(f"Cannot write {path}: {cause}.") from error
+
+
+def check_writable(path: Path) -> Path:
+    """Refuses an output before any work is done."""
+    with writing(path):
+        if not path.parent.is_dir():
+            raise InputError(f"Cannot write {path}: there is no folder {path.parent}.")
+        if not os.access(path.parent, os.W_OK):
+            raise InputError(f"Cannot write {path}: the folder {path.parent} is read-only.")
+        if path.exists() and not path.is_file():
+            raise InputError(f"Cannot write {path}: it exists, and is not a regular file.")
+    return path
+
+
+@contextlib.contextmanager
 def replacing(path: Path, nbytes: int) -> Iterator[BinaryIO]:
     """A file that becomes `path` once its `nbytes` are on disk."""
     partial = path.with_name(f"{_stem(path)}{secrets.token_hex(4)}.partial")
     try:
-        # Some network file systems report no size at all.
-        if (disk := shutil.disk_usage(path.parent)).total and disk.free < nbytes:
-            raise InputError(
-                f"Cannot write {path}: it needs {nbytes:,} bytes, and its disk has {disk.free:,} "
-                "free. Make room, or write it elsewhere."
-            )
-        with partial.open("xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file)
-        partial.replace(path)
-    except OSError as error:
-        cause = (error.strerror or str(error)).lower()
-        raise InputError(f"Cannot write {path}: {cause}. Nothing was changed.") from error
+        with writing(path):
+            # Some network file systems report no size at all.
+            if (disk := shutil.disk_usage(path.parent)).total and disk.free < nbytes:
+                raise InputError(
+                    f"Cannot write {path}: it needs {nbytes:,} bytes, and its disk has "
+                    f"{disk.free:,} free. Make room, or write it elsewhere."
+                )
+            with partial.open("xb") as file:
+                yield file
+                file.flush()
+                os.fsync(file)
+            partial.replace(path)
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
