@@ -15,8 +15,8 @@ import numpy as np
 
 from ferrule.conformance.draws import layer_weight
 from ferrule.ir.dtypes import BY_NAME
-from ferrule.models.decoder import Config
 from ferrule.nn import Settings
+from ferrule.nn.decoder import Config
 from ferrule.weights import open_checkpoint
 
 KINDS = "eagle3", "dflash"

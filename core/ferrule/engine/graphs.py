@@ -9,11 +9,12 @@ from ferrule.engine.adapted import Adapted
 from ferrule.engine.cache import CacheLayout
 from ferrule.engine.selection import CANDIDATES, select
 from ferrule.engine.step import PagedStep
-from ferrule.errors import BackendError, DeviceLostError, GraphError, ModelError
+from ferrule.errors import BackendError, DeviceLostError, ModelError
 from ferrule.ir import I32, Dim, Graph, Tensor
-from ferrule.models import find_architecture
+from ferrule.models.registry import find_architecture
 from ferrule.nn import Encoder, Network, Settings, Weights
 from ferrule.nn.scales import without_calibration
+from ferrule.nn.tracing import refuse_unused, tracing
 from ferrule.scheduler import Scheduler
 from ferrule.weights import Checkpoint
 
@@ -100,7 +101,7 @@ def load_network(checkpoint: Checkpoint) -> Encoder:
 def trace_network(checkpoint: Checkpoint) -> tuple[Encoder, Graph]:
     """The checkpoint's architecture, and the step of one token, with a cache in f32, that shows
     its settings and tensors to fit together."""
-    try:
+    with tracing(f"Cannot run {checkpoint.path}"):
         if checkpoint.metadata.get("general.type") == "adapter":
             raise ModelError("it is an adapter. Load its base model, and give this file as lora")
         name = checkpoint.metadata.get("general.architecture")
@@ -116,15 +117,5 @@ def trace_network(checkpoint: Checkpoint) -> tuple[Encoder, Graph]:
                 f"its attention.causal is {not causal}, and Ferrule runs {name} only with {causal}"
             )
         step = step_graph(network, CacheLayout(ir.F32, 1), 1, 1)
-        if unused := weights.unused():
-            raise ModelError(
-                f"{name} has no place for {len(unused)} of its tensors, such as {unused[0]}, and "
-                "ignoring them would give wrong answers"
-            )
-    except GraphError as error:
-        problem = f"its tensors and metadata disagree at {error}"
-    except ModelError as error:
-        problem = str(error)
-    else:
-        return network, step
-    raise ModelError(f"Cannot run {checkpoint.path}: {problem}.")
+        refuse_unused(weights.unused(), name)
+    return network, step

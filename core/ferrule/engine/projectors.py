@@ -8,10 +8,11 @@ from dataclasses import dataclass
 
 from ferrule import ir
 from ferrule.engine.options import File, LoadOptions
-from ferrule.errors import GraphError, InputError, ModelError
+from ferrule.errors import InputError, ModelError
 from ferrule.ir import Graph
 from ferrule.models.registry import find_projector, knows_projector
 from ferrule.nn import Encoder, Network, Settings, Weights
+from ferrule.nn.tracing import refuse_unused, tracing
 from ferrule.nn.vision import Projector
 from ferrule.weights import Checkpoint
 from ferrule.weights.source import companion_of, open_projector
@@ -84,7 +85,7 @@ def trace_projector(
 ) -> tuple[Projector, dict[Hashable, Graph]]:
     """With its largest graphs, which show its settings and tensors to fit together."""
     metadata, kind = checkpoint.metadata, projector_type(checkpoint.metadata)
-    try:
+    with tracing(f"Cannot run {checkpoint.path} as a projector"):
         if metadata.get("general.architecture") != "clip":
             raise ModelError("it is no mmproj file")
         if not metadata.get("clip.has_vision_encoder"):
@@ -93,18 +94,8 @@ def trace_projector(
         text = Settings(model.metadata, model.metadata["general.architecture"])
         projector = find_projector(kind)(Settings(metadata, "clip"), weights, text)
         graphs = {key: run_graph(projector, key) for key in projector.largest}
-        if unused := weights.unused():
-            raise ModelError(
-                f"{kind} has no place for {len(unused)} of its tensors, such as {unused[0]}, and "
-                "ignoring them would give wrong answers"
-            )
-    except GraphError as error:
-        problem = f"its tensors and metadata disagree at {error}"
-    except ModelError as error:
-        problem = str(error)
-    else:
-        return projector, graphs
-    raise ModelError(f"Cannot run {checkpoint.path} as a projector: {problem}.")
+        refuse_unused(weights.unused(), kind)
+    return projector, graphs
 
 
 def _open(companion: File | None, mmproj: File | bool | None) -> Checkpoint | None:

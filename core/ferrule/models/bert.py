@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from ferrule import ir, nn
 from ferrule.ir import Tensor
-from ferrule.models.decoder import Config, join, project
 from ferrule.nn import Settings, Step, Weights
+from ferrule.nn.decoder import Config, join, project
 
 
 def block(x: Tensor, w: Weights, cfg: Config, step: Step, layer: int) -> Tensor:
@@ -40,3 +40,6 @@ class Bert:
 
     def features(self, hidden: Tensor) -> Tensor:
         return hidden
+
+
+ARCHITECTURES = {"bert": Bert}

@@ -7,18 +7,14 @@ from dataclasses import replace
 from ferrule import nn
 from ferrule.errors import ModelError
 from ferrule.ir import Tensor
-from ferrule.models.decoder import Config, Stack, experts_of, join, project
 from ferrule.nn import Experts, Network, Rotation, Settings, Step, Weights
+from ferrule.nn.decoder import Config, Stack, add_shared_and_routed, join, project
 
 
 def block(x: Tensor, w: Weights, cfg: Config, step: Step, rotate: Rotation, layer: int) -> Tensor:
     q, k, v = project(nn.rms_norm(x, w.attn_norm, cfg.eps), w, cfg)
     x = x + join(step.attend(layer, rotate(q), rotate(k), v, scale=cfg.head_dim**-0.5), w, cfg)
-    normed = nn.rms_norm(x, w.ffn_norm, cfg.eps)
-    if not (experts := experts_of(w, cfg)):
-        return x + nn.feed_forward(normed, w)
-    shared = nn.gated(normed, w.ffn_gate_shexp, w.ffn_up_shexp)
-    return x + nn.linear(shared, w.ffn_down_shexp, cfg.width) + experts(normed, w)
+    return add_shared_and_routed(x, w, cfg)
 
 
 def deepseek_ocr(settings: Settings, w: Weights) -> Network:
@@ -29,3 +25,6 @@ def deepseek_ocr(settings: Settings, w: Weights) -> Network:
     whole = {f"{settings.architecture}.rope.dimension_count": cfg.head_dim}
     settings = replace(settings, metadata={**settings.metadata, **whole})
     return Stack(settings, w, cfg, block, adjacent=False)
+
+
+ARCHITECTURES = {"deepseek2-ocr": deepseek_ocr}

@@ -156,3 +156,6 @@ class DeepseekOcrVision:
         square = np.full((whole, whole, 3), _GREY, np.uint8)
         square[top : top + height, left : left + width] = resize(pixels, height, width, "bicubic")
         return square
+
+
+PROJECTORS = {"deepseekocr": DeepseekOcrVision}

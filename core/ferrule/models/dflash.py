@@ -15,9 +15,9 @@ import numpy as np
 from ferrule import ir, nn
 from ferrule.errors import ModelError
 from ferrule.ir import Tensor
-from ferrule.models.decoder import Decoder, join
 from ferrule.models.head import SeparateHead
 from ferrule.nn import Rotation, Settings, Step, Weights
+from ferrule.nn.decoder import Decoder, join
 
 _ACTIVATIONS = {"silu": "silu", "gelu": "gelu", "gelu_pytorch_tanh": "gelu", "swigluoai": "clamped"}
 _MASK = "tokenizer.ggml.mask_token_id"

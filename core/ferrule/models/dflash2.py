@@ -9,9 +9,9 @@ from __future__ import annotations
 from ferrule import ir, nn
 from ferrule.errors import ModelError
 from ferrule.ir import Tensor, Weight
-from ferrule.models.decoder import Decoder
 from ferrule.models.dflash import BlockStep, DFlash, Sublayer
 from ferrule.nn import Settings, Weights
+from ferrule.nn.decoder import Decoder
 
 
 class DFlash2(DFlash):

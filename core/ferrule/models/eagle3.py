@@ -8,9 +8,9 @@ from __future__ import annotations
 from ferrule import ir, nn
 from ferrule.errors import ModelError
 from ferrule.ir import Tensor
-from ferrule.models.decoder import Decoder, join, project
 from ferrule.models.head import SeparateHead
 from ferrule.nn import Settings, Step, Weights
+from ferrule.nn.decoder import Decoder, join, project
 
 
 class Eagle3(SeparateHead):

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 from ferrule import nn
 from ferrule.ir import Tensor
-from ferrule.models.decoder import Config, Decoder, join, project
 from ferrule.nn import Rotation, Settings, Step, Weights
+from ferrule.nn.decoder import Config, Decoder, join, project
 
 _LAYERS_OF_27B = 62
 
@@ -55,3 +55,6 @@ class Gemma3(Decoder):
             view = sliding if self.window and self.slides(layer) else whole
             x = block(x, self.w.blk[layer], self.cfg, step, view, layer)
         return x
+
+
+ARCHITECTURES = {"gemma3": Gemma3}

@@ -14,8 +14,8 @@ import numpy as np
 from ferrule import ir, nn
 from ferrule.errors import ModelError
 from ferrule.ir import Tensor
-from ferrule.models.decoder import Config, Decoder, join, projections
 from ferrule.nn import Rotation, Settings, Step, Weights
+from ferrule.nn.decoder import Config, Decoder, join, projections
 
 
 @dataclass(frozen=True)
@@ -113,3 +113,6 @@ class Gemma4(Decoder):
             if w.layer_output_scale:
                 x = x * w.layer_output_scale.weight(1)
         return x
+
+
+ARCHITECTURES = {"gemma4": Gemma4}

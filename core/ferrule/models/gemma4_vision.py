@@ -137,3 +137,6 @@ class Gemma4Vision:
         assert isinstance(stored, ir.Weight)
         part = stored.part(1, 0, min(self.tokens * self.merge, stored.shape[1]))
         return [ir.constant(table, stored.name) for table in part.values()]
+
+
+PROJECTORS = {"gemma4v": Gemma4Vision}

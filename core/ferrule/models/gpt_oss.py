@@ -5,8 +5,8 @@ from __future__ import annotations
 from ferrule import nn
 from ferrule.errors import ModelError
 from ferrule.ir import Tensor
-from ferrule.models.decoder import Config, Decoder, join, project, projections
 from ferrule.nn import Rotation, Settings, Step, Weights
+from ferrule.nn.decoder import Config, Decoder, join, project, projections
 
 
 def attention(
@@ -41,3 +41,6 @@ class GptOss(Decoder):
             x = x + attention(normed, w, cfg, step, rotate, layer, window)
             x = x + self.experts(nn.rms_norm(x, w.post_attention_norm, cfg.eps), w, "clamped")
         return x
+
+
+ARCHITECTURES = {"gpt-oss": GptOss}

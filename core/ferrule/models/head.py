@@ -9,8 +9,8 @@ import numpy as np
 from ferrule import ir, nn
 from ferrule.errors import ModelError
 from ferrule.ir import Array, Tensor
-from ferrule.models.decoder import Config, Decoder
 from ferrule.nn import Settings, Weights
+from ferrule.nn.decoder import Config, Decoder
 
 
 class Head:

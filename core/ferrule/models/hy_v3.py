@@ -9,21 +9,20 @@ from dataclasses import replace
 
 from ferrule import nn
 from ferrule.ir import Tensor
-from ferrule.models.decoder import Config, Stack, experts_of
 from ferrule.models.qwen3 import attention
 from ferrule.nn import Experts, Network, Rotation, Settings, Step, Weights
+from ferrule.nn.decoder import Config, Stack, add_shared_and_routed
 
 
 def block(x: Tensor, w: Weights, cfg: Config, step: Step, rotate: Rotation, layer: int) -> Tensor:
     x = x + attention(nn.rms_norm(x, w.attn_norm, cfg.eps), w, cfg, step, rotate, layer)
-    normed = nn.rms_norm(x, w.ffn_norm, cfg.eps)
-    if not (experts := experts_of(w, cfg)):
-        return x + nn.feed_forward(normed, w)
-    shared = nn.gated(normed, w.ffn_gate_shexp, w.ffn_up_shexp)
-    return x + nn.linear(shared, w.ffn_down_shexp, cfg.width) + experts(normed, w)
+    return add_shared_and_routed(x, w, cfg)
 
 
 def hy_v3(settings: Settings, w: Weights) -> Network:
     experts = Experts.read(settings, scoring="sigmoid", normalize=False)
     cfg = replace(Config.read(settings), experts=experts)
     return Stack(settings, w, cfg, block, adjacent=False)
+
+
+ARCHITECTURES = {"hy_v3": hy_v3}

@@ -11,9 +11,9 @@ from typing import Protocol, runtime_checkable
 from ferrule import ir, nn
 from ferrule.errors import ModelError
 from ferrule.ir import Tensor
-from ferrule.models.decoder import Decoder
 from ferrule.models.head import Head
 from ferrule.nn import Step, Weights
+from ferrule.nn.decoder import Decoder
 
 
 @runtime_checkable

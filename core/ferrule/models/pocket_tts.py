@@ -6,8 +6,8 @@ from __future__ import annotations
 from ferrule import ir, nn
 from ferrule.ir import Tensor
 from ferrule.models import pocket_codec, pocket_flow
-from ferrule.models.decoder import Config, join, project
 from ferrule.nn import Rope, Rotation, Settings, Step, Weights
+from ferrule.nn.decoder import Config, join, project
 from ferrule.nn.streaming import Stream
 from ferrule.nn.vision import mlp
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from ferrule import nn
 from ferrule.ir import Tensor
-from ferrule.models.decoder import Config, Stack, feed, join, project
 from ferrule.nn import Network, Rotation, Settings, Step, Weights
+from ferrule.nn.decoder import Config, Stack, feed, join, project
 
 
 def attention(
@@ -23,3 +23,6 @@ def block(x: Tensor, w: Weights, cfg: Config, step: Step, rotate: Rotation, laye
 
 def qwen3(settings: Settings, w: Weights) -> Network:
     return Stack(settings, w, Config.read(settings), block, adjacent=False)
+
+
+ARCHITECTURES = {"qwen3": qwen3, "qwen3moe": qwen3}

@@ -12,8 +12,8 @@ import numpy as np
 from ferrule import ir, nn
 from ferrule.errors import ModelError
 from ferrule.ir import Tensor
-from ferrule.models.decoder import Config, Decoder, experts_of, join, project
 from ferrule.nn import Rotation, Settings, Step, Weights
+from ferrule.nn.decoder import Config, Decoder, experts_of, join, project
 
 _UNIT_EPS = 1e-6
 """That of the delta net's unit queries and keys, whatever the norms have."""
@@ -117,3 +117,6 @@ class Qwen35(Decoder):
         cfg, normed = self.cfg, nn.rms_norm(x, w.attn_norm, self.cfg.eps)
         x = x + attention(normed, w, cfg, step, self.rope.at(step), cfg.layers)
         return add_feed_forward(x, w, cfg)
+
+
+ARCHITECTURES = {"qwen35": Qwen35, "qwen35moe": Qwen35}

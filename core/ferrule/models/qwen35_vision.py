@@ -142,3 +142,6 @@ class Qwen35Vision:
 
     def arrange(self, height: int, width: int, results: Sequence[Array]) -> Array:
         return results[0]
+
+
+PROJECTORS = {"qwen3vl_merger": Qwen35Vision}

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 from ferrule.errors import ModelError
+from ferrule.models import bundled
 from ferrule.nn import Encoder, Settings, Weights
 from ferrule.nn.vision import Projector
 from ferrule.plugin.architectures import Catalogue
@@ -22,7 +24,7 @@ SPEAKS = "pockettts"
 """The architecture that gives sound, and has an engine of its own."""
 
 _ARCHITECTURES = Catalogue("ferrule_architectures")
-_PROJECTORS = Catalogue("ferrule_projectors")
+_projectors = functools.cache(bundled.projectors)
 
 
 def find_architecture(name: object) -> Architecture:
@@ -42,12 +44,12 @@ def find_architecture(name: object) -> Architecture:
 
 
 def find_projector(name: object) -> ProjectorType:
-    found: ProjectorType | None = _PROJECTORS.get(name) if isinstance(name, str) else None
+    found: ProjectorType | None = _projectors().get(name) if isinstance(name, str) else None
     if found is None:
-        known = _PROJECTORS.listing()
+        known = ", ".join(sorted(_projectors()))
         raise ModelError(f"its projector type is {name!r:.60}, and Ferrule runs only: {known}")
     return found
 
 
 def knows_projector(name: object) -> bool:
-    return isinstance(name, str) and _PROJECTORS.get(name) is not None
+    return isinstance(name, str) and name in _projectors()

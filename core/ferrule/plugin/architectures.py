@@ -33,13 +33,6 @@ def ferrule_layouts() -> Mapping[str, Any]:
     raise NotImplementedError
 
 
-@hookspec
-def ferrule_projectors() -> Mapping[str, Any]:
-    """Gives, by `clip.projector_type`, what makes an `nn.vision.Projector` of its file's
-    `nn.Settings` and `nn.Weights`, and the text model's `nn.Settings`."""
-    raise NotImplementedError
-
-
 @dataclass(frozen=True)
 class Catalogue:
     """What the plugins give through one hook. A bundled name cannot be replaced, so the other

@@ -13,12 +13,12 @@ from ferrule.engine.drafting.heads import TokenByToken
 from ferrule.engine.graphs import step_graph
 from ferrule.engine.options import LoadOptions
 from ferrule.errors import GraphError, ModelError
-from ferrule.models.decoder import Decoder
 from ferrule.models.dflash import DFlash
 from ferrule.models.dflash2 import DFlash2
 from ferrule.models.eagle3 import Eagle3
 from ferrule.models.mtp import Mtp
 from ferrule.nn import Network, Settings, Weights
+from ferrule.nn.decoder import Decoder
 from ferrule.nn.scales import without_calibration
 from ferrule.weights import Checkpoint
 

@@ -5,10 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ferrule import ir, nn
+from ferrule import ir
 from ferrule.errors import ModelError
 from ferrule.ir import Tensor
-from ferrule.nn import Experts, Rope, Rotation, Settings, Step, Weights
+from ferrule.nn.experts import Experts
+from ferrule.nn.layers import feed_forward, gated, heads, linear, rms_norm, softcap
+from ferrule.nn.parameters import Settings, Weights
+from ferrule.nn.rotary import Rope, Rotation
+from ferrule.nn.step import Step
 
 
 @dataclass(frozen=True)
@@ -54,16 +58,16 @@ def project(x: Tensor, w: Weights, cfg: Config, queries: int = 1) -> tuple[Tenso
     """Queries, keys and values."""
     to_q, to_k, to_v = projections(w, cfg, queries)
     return (
-        nn.heads(x, to_q, cfg.heads, queries * cfg.head_dim),
-        nn.heads(x, to_k, cfg.kv_heads, cfg.head_dim),
-        nn.heads(x, to_v, cfg.kv_heads, cfg.value_dim),
+        heads(x, to_q, cfg.heads, queries * cfg.head_dim),
+        heads(x, to_k, cfg.kv_heads, cfg.head_dim),
+        heads(x, to_v, cfg.kv_heads, cfg.value_dim),
     )
 
 
 def join(mixed: Tensor, w: Weights, cfg: Config) -> Tensor:
     """From attention's heads back to the model's width."""
     side_by_side = mixed.reshape(mixed.shape[0], cfg.heads * cfg.value_dim)
-    return nn.linear(side_by_side, w.attn_output, cfg.width)
+    return linear(side_by_side, w.attn_output, cfg.width)
 
 
 def experts_of(w: Weights, cfg: Config) -> Experts | None:
@@ -73,7 +77,16 @@ def experts_of(w: Weights, cfg: Config) -> Experts | None:
 
 def feed(x: Tensor, w: Weights, cfg: Config) -> Tensor:
     """The block's experts, or else its feed-forward layer."""
-    return (experts_of(w, cfg) or nn.feed_forward)(x, w)
+    return (experts_of(w, cfg) or feed_forward)(x, w)
+
+
+def add_shared_and_routed(x: Tensor, w: Weights, cfg: Config) -> Tensor:
+    """A block's second half, where every token also goes through a shared expert."""
+    normed = rms_norm(x, w.ffn_norm, cfg.eps)
+    if not (experts := experts_of(w, cfg)):
+        return x + feed_forward(normed, w)
+    shared = gated(normed, w.ffn_gate_shexp, w.ffn_up_shexp)
+    return x + linear(shared, w.ffn_down_shexp, cfg.width) + experts(normed, w)
 
 
 class Decoder:
@@ -93,13 +106,13 @@ class Decoder:
         return x if self.gain == 1 else x * self.gain
 
     def features(self, hidden: Tensor) -> Tensor:
-        return nn.rms_norm(hidden, self.w.output_norm, self.cfg.eps)
+        return rms_norm(hidden, self.w.output_norm, self.cfg.eps)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """A model with no output matrix uses its embeddings."""
         w = self.w.output.like(self.w.token_embd) or self.w.token_embd
-        logits = nn.linear(self.features(hidden), w, self.vocabulary)
-        return nn.softcap(logits, self.softcap) if self.softcap else logits
+        logits = linear(self.features(hidden), w, self.vocabulary)
+        return softcap(logits, self.softcap) if self.softcap else logits
 
 
 Block = Callable[[Tensor, Weights, Config, Step, Rotation, int], Tensor]

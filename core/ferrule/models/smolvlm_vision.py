@@ -96,3 +96,6 @@ class SmolVlm:
         scaled, tile = _with_longest((height, width), self.longest, 2), self.tile
         tiled = _with_longest(scaled, -(-max(scaled) // tile) * tile, tile)
         return scaled, (max(tiled[0], tile), max(tiled[1], tile))
+
+
+PROJECTORS = {"idefics3": SmolVlm}
