@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,6 +10,9 @@ from safetensors.numpy import load_file, save_file
 
 from ferrule import runtime
 from ferrule.errors import ModelError
+from ferrule.weights import open_checkpoint
+from ferrule.weights.peft import _alphas, read_peft
+from ferrule.weights.settings import Settings
 from tests.models.adapters import peft_case, saved_peft
 from tests.models.configs import ORACLES
 from tests.models.files import fusing, write_gguf
@@ -50,6 +54,25 @@ def test_patterns_and_both_ends_of_a_tied_model(rslora, tmp_path):
         use_rslora=rslora,
     )
     assert_logits(base, expected, "cpu", lora=tmp_path / "lora")
+
+
+def test_the_first_pattern_that_ends_a_name_gives_its_alpha(tmp_path):
+    patterns = {"1.up": 1, r"[12]\..*": 2, "l.2.up": 3, "up": 4, "own": 5}
+    expected = {"l.1.up": 1, "l.1.down": 2, "l.2.up": 2, "l.11.up": 4, "l.3.down": 8}
+    assert _alphas(Settings(tmp_path, {"alpha_pattern": patterns}), expected) == expected
+
+
+def test_a_base_without_its_experts_scales_takes_them_for_1():
+    source, folder, _ = peft_case("gemma4_moe")
+    base, name = open_checkpoint(source), "blk.0.ffn_down_exps"
+    others = {key: x for key, x in base.tensors.items() if key != f"{name}.scale"}
+    scaled, plain = (
+        read_peft(folder, x).pairs[f"{name}.weight"].b.values()
+        for x in (base, replace(base, tensors=others))
+    )
+    np.testing.assert_array_equal(
+        plain * base.tensors[f"{name}.scale"].values().reshape(-1, 1, 1), scaled
+    )
 
 
 def test_some_parts_of_a_fused_matrix(tmp_path):

@@ -44,10 +44,11 @@ def as_stored(
             for part, rows in zip(parts, np.split(b, ends[:-1], axis=-2), strict=True):
                 pairs[part] = Factors(a, rows)
     for name, (a, b) in pairs.items():
+        scale = name.removesuffix("weight") + "scale"
         if name == TABLE:
             pairs[name] = Factors(a.T, b)
         # A scale that the model was trained with acts on PEFT's terms, and in a GGUF none does.
-        elif (scale := name.removesuffix("weight") + "scale") in shapes and b.ndim == 3:
+        elif b.ndim == 3 and scale in shapes and scale in base.tensors:
             pairs[name] = Factors(a, b * base.tensors[scale].values().reshape(-1, 1, 1))
     return dict(sorted(pairs.items()))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
@@ -38,17 +38,19 @@ def read_peft(folder: Path, base: Checkpoint) -> Adapter:
     config = _config(folder)
     modules = _modules(folder / WEIGHTS)
     routes = Routes(base, [f"{module}.weight" for module in modules])
-    found = []
+    matched = []
     for module, (a, b) in modules.items():
         if not (matches := routes.of(module, a, b)):
             raise ModelError(
                 f"{folder} adapts {module}, with shapes {list(a.shape)} and {list(b.shape)}, which "
                 f"has no place in {base.path}. Load it with the model that it was trained on."
             )
-        for key, route, factors in matches:
-            rank = factors.b.shape[-1]
-            scale = _alpha(config, key) / (math.sqrt(rank) if config.flag("use_rslora") else rank)
-            found.append((route, Factors(factors.a, factors.b * np.float32(scale))))
+        matched += matches
+    alphas, found = _alphas(config, {key for key, _, _ in matched}), []
+    for key, route, (a, b) in matched:
+        rank = b.shape[-1]
+        scale = alphas[key] / (math.sqrt(rank) if config.flag("use_rslora") else rank)
+        found.append((route, Factors(a, b * np.float32(scale))))
     pairs = {
         name: Pair(_weight(f"{name}.lora_a", a), _weight(f"{name}.lora_b", b), 1.0)
         for name, (a, b) in as_stored(found, routes.shapes, base).items()
@@ -95,16 +97,25 @@ def _modules(path: Path) -> dict[str, Factors]:
     return {module: Factors(pair["A"], pair["B"]) for module, pair in halves.items()}
 
 
-def _alpha(config: Settings, key: str) -> float:
-    """A rank needs no such search through `rank_pattern`, since the shapes tell it."""
-    patterns = config.section("alpha_pattern")
-    pattern = _first_match(patterns.values, key, config)
-    return patterns.real(pattern) if pattern is not None else config.real("lora_alpha", 8)
+def _alphas(config: Settings, keys: Collection[str]) -> dict[str, float]:
+    """By the first pattern that matches the end of each key. A rank needs no such search through
+    `rank_pattern`, since the shapes tell it."""
+    # There may be a pattern for every module, so one that is a plain name is looked up.
+    by_ending = defaultdict(list)
+    for key in keys:
+        for dots in range(key.count(".") + 1):
+            by_ending[key.split(".", dots)[-1]].append(key)
+    patterns, alphas = config.section("alpha_pattern"), dict[str, float]()
+    for pattern in patterns.values:
+        for key in by_ending.get(pattern) or _matching(pattern, keys, config):
+            if key not in alphas:
+                alphas[key] = patterns.real(pattern)
+    return {key: alphas.get(key) or config.real("lora_alpha", 8) for key in keys}
 
 
-def _first_match(patterns: Mapping[str, object], key: str, config: Settings) -> str | None:
+def _matching(pattern: str, keys: Collection[str], config: Settings) -> list[str]:
     try:
-        return next((x for x in patterns if re.fullmatch(rf"(?:.*\.)?(?:{x})", key)), None)
+        return list(filter(re.compile(rf"(?:.*\.)?(?:{pattern})").fullmatch, keys))
     except re.error:
         raise config.invalid("alpha_pattern", "a map from regular expressions") from None
 

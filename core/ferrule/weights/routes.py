@@ -72,6 +72,10 @@ class Routes:
             if all(route.target != known.target for known in self._routes[source]):
                 self._routes[source].append(route)
             self.shapes[route.target] = route.becomes
+        self._parameters: dict[str, list[str]] = defaultdict(list)
+        """The sources in each module."""
+        for source in self._routes:
+            self._parameters[source.rpartition(".")[0]].append(source)
 
     def of(self, module: str, a: Array, b: Array) -> list[tuple[str, Route, Factors]]:
         """For a module that PEFT adapts: each target's factors, with the name that PEFT's patterns
@@ -85,9 +89,8 @@ class Routes:
         home = re.sub(r"(\.base_layer)+$", "", module)
         return [
             (source, route, route.carry(factors))
-            for source, routes in self._routes.items()
-            if source.rpartition(".")[0] == home
-            for route in routes
+            for source in self._parameters.get(home, ())
+            for route in self._routes[source]
             if (factors := _unstacked(route, a, b))
         ]
 
