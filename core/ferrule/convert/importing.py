@@ -7,6 +7,7 @@ from pathlib import Path
 from ferrule.errors import InputError
 from ferrule.weights import open_checkpoint
 from ferrule.weights.adapter import HEAD, TABLE, write_adapter
+from ferrule.weights.gguf_file import shard_paths
 from ferrule.weights.mapping import expand_path
 from ferrule.weights.peft import CONFIG
 from ferrule.weights.source import open_adapter
@@ -20,7 +21,8 @@ def is_peft(source: str) -> bool:
 def import_adapter(source: str, base: str, path: Path, *, progress: bool) -> list[str]:
     """Gives any warnings."""
     checkpoint = open_checkpoint(base, progress=progress)
-    if path.exists() and path.samefile(checkpoint.path):
+    files = shard_paths(checkpoint.path) if checkpoint.path.is_file() else ()
+    if path.exists() and any(file.exists() and path.samefile(file) for file in files):
         raise InputError(f"{path} is the base model. Write the adapter to another file.")
     pairs = open_adapter(source, checkpoint).pairs
     # Each pair may have its own alpha, and a file has one. So b is scaled, and alpha is 0 for none.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,8 +10,9 @@ from typing import Any
 from ferrule.convert.vocabulary import TOKENIZER_JSON, with_arrays
 from ferrule.errors import InputError, ModelError
 from ferrule.weights import open_checkpoint
+from ferrule.weights.adapter import TABLE
 from ferrule.weights.conversion import plan_conversion
-from ferrule.weights.gguf_file import read_packed_metadata, shard_names
+from ferrule.weights.gguf_file import read_packed_metadata, shard_paths
 from ferrule.weights.mapping import expand_path
 from ferrule.weights.pieces import SourceTensor
 from ferrule.weights.pocket_folder import is_pocket_folder
@@ -33,18 +33,16 @@ class Source:
 
 def locate(source: str, *, progress: bool) -> tuple[Path, str]:
     """Where the model is, once it is downloaded, and its name."""
-    path = expand_path(source)
-    name = path.resolve().name if path.exists() else None
-    if name is None:
-        try:
-            # Without a tag, a repository's safetensors are wanted and not its quantized files.
-            repo, path = fetch(source, path, ":" not in source, progress)
-        except InputError:
-            raise ModelError(
-                f"{source} has only GGUF files. Name the one to convert, such as {source}:F16."
-            ) from None
-        name = repo.partition("/")[2]
-    return path, os.fsencode(name).decode(errors="replace")
+    if (path := expand_path(source)).exists():
+        return path, path.resolve().name
+    try:
+        # Without a tag, a repository's safetensors are wanted and not its quantized files.
+        repo, path = fetch(source, ":" not in source, progress)
+    except InputError:
+        raise ModelError(
+            f"{source} has only GGUF files. Name the one to convert, such as {source}:F16."
+        ) from None
+    return path, repo.partition("/")[2]
 
 
 def open_source(source: str, *, progress: bool) -> Source:
@@ -59,7 +57,7 @@ def open_source(source: str, *, progress: bool) -> Source:
             f"{source} is an adapter. To merge it, convert its base model with --lora."
         )
     tensors = tuple(map(SourceTensor.of, checkpoint.tensors.values()))
-    files = tuple(path.with_name(shard) for shard in shard_names(path.name))
+    files = shard_paths(path)
     metadata, packed = checkpoint.metadata, read_packed_metadata(checkpoint.path)
     if TOKENIZER_JSON in metadata and "tokenizer.ggml.tokens" not in metadata:
         metadata = with_arrays(source, metadata, _vocabulary_size(tensors))
@@ -88,4 +86,4 @@ def _open_folder(source: str, folder: Path, name: str) -> Source:
 
 
 def _vocabulary_size(tensors: tuple[SourceTensor, ...]) -> int | None:
-    return next((part.shape[0] for part in tensors if part.name == "token_embd.weight"), None)
+    return next((part.shape[0] for part in tensors if part.name == TABLE), None)

@@ -107,7 +107,7 @@ def _wordpiece(vocabulary: Vocabulary, tokens: list[str], kinds: list[Kind]) -> 
 
 
 def _byte_level(vocabulary: Vocabulary, model: dict[str, Any]) -> dict[str, Any]:
-    pipeline, probes = vocabulary.pipeline, list(plain_probes())
+    pipeline, probes = vocabulary.pipeline, plain_probes()
     normal = (
         [pipeline.normalizer.normalize_str(t) for t in probes] if pipeline.normalizer else probes
     )

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
@@ -11,12 +12,14 @@ from typing import Any
 
 from ferrule.errors import ModelError
 from ferrule.ir.dtypes import BF16, F16, F32, MXFP4
+from ferrule.ir.weight import Weight
 from ferrule.plugin.architectures import Catalogue
 from ferrule.weights.checkpoint import Checkpoint
 from ferrule.weights.layout import Layout
 from ferrule.weights.pieces import SourceTensor
 from ferrule.weights.pooling_config import pooling_keys
 from ferrule.weights.precision import stays_exact
+from ferrule.weights.rules import Rule
 from ferrule.weights.safetensors_file import read_safetensors
 from ferrule.weights.settings import Settings, read_settings
 from ferrule.weights.shelf import Shelf
@@ -87,21 +90,13 @@ def read_config(folder: Path) -> tuple[Settings, Layout]:
 
 def plan_conversion(folder: Path, name: str) -> Conversion:
     config, layout = read_config(folder)
-    shelf = Shelf(folder, read_safetensors(folder))
-    table = layout.table(config, shelf.stored.keys())
-    tensors = tuple(tensor for rule in table.rules for tensor in rule.apply(shelf))
-    # Old checkpoints saved rope's frequencies, which transformers recomputes too.
-    left = shelf.stored.keys() - shelf.taken
-    if extra := [name for name in left if not name.endswith("rotary_emb.inv_freq")]:
-        raise ModelError(
-            f"{folder} has tensor {min(extra)}, which has no place in the "
-            f"{config.get('model_type')} model that its {CONFIG} describes."
-        )
+    stored = read_safetensors(folder)
+    table = layout.table(config, stored.keys())
+    tensors = _applied(table.rules, folder, stored, f"{config.get('model_type')} model")
     keys = {**table.keys, **pooling_keys(folder)}
     metadata = {
         "general.architecture": layout.architecture,
-        "general.name": name,
-        "general.file_type": _file_type(tensors),
+        **_general(name, tensors),
         **{f"{layout.architecture}.{key}": value for key, value in keys.items()},
         **({"tokenizer.chat_template": table.template} if table.template else {}),
         **tokenizer_metadata(folder, config),
@@ -116,24 +111,32 @@ def plan_tower(folder: Path, name: str) -> Conversion | None:
     stored = {n: w for n, w in read_safetensors(folder).items() if n.startswith(tower.prefixes)}
     if not stored:
         return None
-    shelf = Shelf(folder, stored)
     table = tower.table(read_settings(folder / CONFIG), _processor(folder), stored.keys())
-    tensors = tuple(tensor for rule in table.rules for tensor in rule.apply(shelf))
-    if extra := stored.keys() - shelf.taken:
-        raise ModelError(
-            f"{folder} has tensor {min(extra)}, which has no place in the encoder of pictures "
-            f"that its {CONFIG} describes."
-        )
+    tensors = _applied(table.rules, folder, stored, "encoder of pictures")
     metadata = {
         "general.architecture": "clip",
         "general.type": "mmproj",
-        "general.name": name,
-        "general.file_type": _file_type(tensors),
+        **_general(name, tensors),
         "clip.has_vision_encoder": True,
         "clip.projector_type": tower.projector,
         **{f"clip.{key}": value for key, value in table.keys.items()},
     }
     return Conversion(metadata, tensors)
+
+
+def _applied(
+    rules: Iterable[Rule], folder: Path, stored: Mapping[str, Weight], what: str
+) -> tuple[SourceTensor, ...]:
+    shelf = Shelf.of(folder, stored)
+    tensors = tuple(tensor for rule in rules for tensor in rule.apply(shelf))
+    # Old checkpoints saved rope's frequencies, which transformers recomputes too.
+    left = stored.keys() - shelf.taken
+    if extra := [name for name in left if not name.endswith("rotary_emb.inv_freq")]:
+        raise ModelError(
+            f"{folder} has tensor {min(extra)}, which has no place in the {what} that its "
+            f"{CONFIG} describes."
+        )
+    return tensors
 
 
 def _processor(folder: Path) -> Settings:
@@ -144,6 +147,11 @@ def _processor(folder: Path) -> Settings:
     return Settings(whole.path if inner.values else own.path, values)
 
 
-def _file_type(tensors: Sequence[SourceTensor]) -> int:
+def _general(name: str, tensors: Sequence[SourceTensor]) -> dict[str, Any]:
     types = Counter(t.dtype for t in tensors if not stays_exact(t.name, t.shape))
-    return _FILE_TYPES[MXFP4 if MXFP4 in types else max(types, key=types.__getitem__, default=F32)]
+    main = MXFP4 if MXFP4 in types else max(types, key=types.__getitem__, default=F32)
+    return {
+        # A folder's name may hold bytes that are not UTF-8, and metadata may not.
+        "general.name": os.fsencode(name).decode(errors="replace"),
+        "general.file_type": _FILE_TYPES[main],
+    }

@@ -45,7 +45,7 @@ def open_gguf(path: Path) -> Checkpoint:
     count = given.metadata.get("split.count", 1)
     if count in (0, 1):
         return given
-    paths = [path.with_name(name) for name in shard_names(path.name)]
+    paths = shard_paths(path)
     if len(paths) != count or path not in paths:
         raise ModelError(
             f"{path} is one of {count!r:.40} shards, but its name does not say so. Shards must "
@@ -58,6 +58,10 @@ def open_gguf(path: Path) -> Checkpoint:
                 "Fetch every shard into the same folder."
             )
     return _join([given if shard == path else _open_one(shard) for shard in paths])
+
+
+def shard_paths(path: Path) -> tuple[Path, ...]:
+    return tuple(map(path.with_name, shard_names(path.name)))
 
 
 def shard_names(name: str) -> list[str]:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import mmap
 import os
 import stat
+from collections.abc import Iterator
 from pathlib import Path
 
 from ferrule.errors import ModelError
@@ -21,7 +23,7 @@ def expand_path(source: str | os.PathLike[str]) -> Path:
 
 def map_file(path: Path) -> mmap.mmap:
     """A read-only mapping, which lets go of the file when its last reference goes."""
-    try:
+    with reading(path):
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):  # Opening a pipe would wait for a writer.
             raise ModelError(f"{path} is not a regular file, so it cannot be mapped.")
@@ -30,12 +32,16 @@ def map_file(path: Path) -> mmap.mmap:
         with path.open("rb") as file:
             _refuse_placeholder(path, file.read(64))
             return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Gives the system's refusal as an error that names the file, or else `path`."""
+    try:
+        yield
     except OSError as error:
-        raise unreadable(path, error) from error
-
-
-def unreadable(path: Path, error: OSError) -> ModelError:
-    return ModelError(f"Cannot read {path}: {(error.strerror or str(error)).lower()}.")
+        cause = (error.strerror or str(error)).lower()
+        raise ModelError(f"Cannot read {error.filename or path}: {cause}.") from error
 
 
 def _refuse_placeholder(path: Path, start: bytes) -> None:

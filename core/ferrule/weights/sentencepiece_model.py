@@ -1,4 +1,8 @@
-"""Reads a unigram `tokenizer.model`, which is a protocol buffer, as GGUF's keys."""
+"""Reads a unigram `tokenizer.model`, which is a protocol buffer, as GGUF's keys.
+
+The `sentencepiece` package tells neither a piece's type in full nor the normalizer's settings
+unless `protobuf` parses the file for it, and the two would be native dependencies for one file.
+"""
 
 from __future__ import annotations
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ferrule.errors import ModelError
-from ferrule.weights.mapping import unreadable
+from ferrule.weights.mapping import reading
 
 
 @dataclass(frozen=True)
@@ -68,20 +68,18 @@ def read_settings(path: Path) -> Settings:
 
 
 def read_json(path: Path, absent: object) -> Any:
-    try:
-        return json.loads(path.read_bytes())
-    except FileNotFoundError:
-        return absent
-    except OSError as error:
-        raise unreadable(path, error) from error
-    except (ValueError, RecursionError) as error:
-        raise ModelError(f"{path} is not valid JSON: {error}. Fetch it again.") from error
+    with reading(path):
+        try:
+            return json.loads(path.read_bytes())
+        except FileNotFoundError:
+            return absent
+        except (ValueError, RecursionError) as error:
+            raise ModelError(f"{path} is not valid JSON: {error}. Fetch it again.") from error
 
 
 def read_text(path: Path) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise unreadable(path, error) from error
+        with reading(path):
+            return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise ModelError(f"{path} is not UTF-8 text: {error}.") from error

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ferrule.errors import ModelError
@@ -21,11 +22,17 @@ BYTES = DType("u8", -1, 1, 1, bits=8)
 class Shelf:
     folder: Path
     stored: Mapping[str, Weight]
-    taken: set[str] = field(default_factory=set)
+    names: Sequence[str]
+    """Those of `stored`, sorted."""
+    taken: set[str]
     source: str = ""
     """What the folder's names start with here."""
     target: str = ""
     """What GGUF's names start with here."""
+
+    @classmethod
+    def of(cls, folder: Path, stored: Mapping[str, Weight]) -> Shelf:
+        return cls(folder, stored, sorted(stored), set())
 
     def under(self, source: str, target: str) -> Shelf:
         return replace(self, source=self.source + source, target=self.target + target)
@@ -51,8 +58,11 @@ class Shelf:
         return weight
 
     def discard(self, prefixes: tuple[str, ...]) -> None:
-        starts = tuple(self.source + prefix for prefix in prefixes)
-        self.taken.update(name for name in self.stored if name.startswith(starts))
+        for start in (self.source + prefix for prefix in prefixes):
+            at = bisect.bisect_left(self.names, start)
+            while at < len(self.names) and self.names[at].startswith(start):
+                self.taken.add(self.names[at])
+                at += 1
 
     def give(self, name: str, shape: tuple[int, ...], pieces: Sequence[Piece]) -> SourceTensor:
         name, types = self.target + name, {piece.dtype for piece in pieces}

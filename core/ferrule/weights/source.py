@@ -16,7 +16,7 @@ from ferrule.errors import InputError, ModelError
 from ferrule.weights.adapter import Adapter, read_adapter
 from ferrule.weights.checkpoint import Checkpoint
 from ferrule.weights.gguf_file import open_gguf
-from ferrule.weights.mapping import expand_path, unreadable
+from ferrule.weights.mapping import expand_path, reading
 from ferrule.weights.origin import Origin
 
 _HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]{0,95}/\w[\w.-]{0,95})(?::(?P<tag>[\w.-]+))?", re.ASCII)
@@ -61,22 +61,20 @@ def companion_of(source: str | os.PathLike[str]) -> Path | None:
 
 def _find_projector(source: str) -> Checkpoint | None:
     path = expand_path(source)
-    try:
+    with reading(path):
         if path.is_dir():
             from ferrule.weights import pocket_folder
             from ferrule.weights.conversion import open_tower
 
             if pocket_folder.is_pocket_folder(path):
                 return pocket_folder.open_codec(path)
-            return open_tower(path, os.fsencode(path.resolve().name).decode(errors="replace"))
+            return open_tower(path, path.resolve().name)
         if not path.exists():
             raise ModelError(
                 f"Cannot open the projector {path}: no such file or folder. Give an mmproj file, "
                 "or a folder of safetensors."
             )
         return open_gguf(path)
-    except OSError as error:
-        raise unreadable(Path(error.filename or path), error) from error
 
 
 def _reopen_projector(source: str, quantize: str | None, progress: bool) -> Checkpoint:
@@ -93,7 +91,7 @@ def _marked(found: Checkpoint, origin: Origin) -> Checkpoint:
 def open_adapter(source: str | os.PathLike[str], base: Checkpoint) -> Adapter:
     """Opens a GGUF adapter or a PEFT folder, and checks it against `base`."""
     path = expand_path(source)
-    try:
+    with reading(path):
         if path.is_dir():
             from ferrule.weights.peft import read_peft
 
@@ -106,8 +104,6 @@ def open_adapter(source: str | os.PathLike[str], base: Checkpoint) -> Adapter:
         if path.suffix in (".safetensors", ".json"):
             raise ModelError(f"{path} is only part of an adapter. Name its folder, {path.parent}.")
         return read_adapter(path, base)
-    except OSError as error:
-        raise unreadable(Path(error.filename or path), error) from error
 
 
 def _find(
@@ -117,18 +113,16 @@ def _find(
         raise InputError(f"Cannot quantize to {quantize!r} on load: the only choice is 'q8_0'.")
     quantizing = quantize is not None
     path = expand_path(source)
-    try:
+    with reading(path):
         if path.exists():
             found = _open(path, path.resolve().name, quantizing, progress)
             return replace(found, companion=path if path.is_dir() else None)
-        repo, fetched = fetch(source, path, quantizing, progress, mmproj)
+        repo, fetched = fetch(source, quantizing, progress, mmproj)
 
         from ferrule.weights import hub
 
         found = _open(fetched, repo.partition("/")[2], quantizing, progress)
         return replace(found, companion=hub.companion(repo, fetched))
-    except OSError as error:
-        raise unreadable(Path(error.filename or path), error) from error
 
 
 def _open(path: Path, name: str, quantizing: bool, progress: bool) -> Checkpoint:
@@ -139,8 +133,6 @@ def _open(path: Path, name: str, quantizing: bool, progress: bool) -> Checkpoint
             if quantizing:
                 raise InputError(f"{path} is a speech model, and only its GGUF can be quantized.")
             return pocket_folder.open_backbone(path)
-        # A folder's name may hold bytes that are not UTF-8, and metadata may not.
-        name = os.fsencode(name).decode(errors="replace")
         if quantizing:
             return cache.open_quantized(path, name, progress=progress)
         return conversion.open_folder(path, name)
@@ -152,13 +144,10 @@ def _open(path: Path, name: str, quantizing: bool, progress: bool) -> Checkpoint
 
 
 def fetch(
-    source: str | os.PathLike[str],
-    path: Path,
-    quantizing: bool,
-    progress: bool,
-    mmproj: object = False,
+    source: str | os.PathLike[str], quantizing: bool, progress: bool, mmproj: object = False
 ) -> tuple[str, Path]:
     """The repository that `source` names, and where its model now is on disk."""
+    path = expand_path(source)
     missing = f"Cannot open {path}: no such file or folder."
     name = _HUB_NAME.fullmatch(os.fspath(source))
     if name is None or (not name["tag"] and path.suffix.lower() in _FILE_SUFFIXES):
