@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 MAX_BYTES = 64 << 20
-MAX_PIXELS = 1 << 26  # A 64-megapixel camera's 9248 x 6936 is just inside.
 
 PictureSource: TypeAlias = "Picture | str | os.PathLike[str] | bytes | Image | NDArray[np.generic]"
 
@@ -59,11 +58,11 @@ def open_picture(source: PictureSource, *, name: str | None = None) -> Picture:
     name = name or "The picture"
     if isinstance(source, bytes | bytearray | memoryview):
         _check_bytes(len(source), name)
-        pixels = decoding.from_bytes(bytes(source), name, MAX_PIXELS)
+        pixels = decoding.from_bytes(bytes(source), name)
     elif isinstance(source, np.ndarray):
-        pixels = decoding.from_array(source, name, MAX_PIXELS)
+        pixels = decoding.from_array(source, name)
     else:
-        pixels = decoding.from_image(source, name, MAX_PIXELS)
+        pixels = decoding.from_image(source, name)
     pixels.flags.writeable = False
     return Picture(pixels)
 
@@ -72,7 +71,7 @@ def count_pixels(file: bytes, name: str) -> int:
     """From the header alone. It refuses whatever `open_picture` would on seeing that."""
     from ferrule.media import pictures_decoding as decoding
 
-    with decoding.opened(file, name, MAX_PIXELS) as image:
+    with decoding.opened(file, name) as image:
         return image.width * image.height
 
 

@@ -16,6 +16,7 @@ from ferrule.errors import InputError
 # Pillow knows many more, and hands some of them (EPS) to other programs.
 FORMATS = ("JPEG", "PNG", "GIF", "BMP", "PPM", "WEBP", "TIFF", "AVIF")
 _FORMAT_NAMES = "JPEG, PNG, WebP, GIF, BMP, TIFF, AVIF or PNM"
+_MAX_PIXELS = 1 << 26  # A 64-megapixel camera's 9248 x 6936 is just inside.
 _MAX_SIDE = 65_535
 """As in JPEG. Resizing takes memory by the side, however few the pixels."""
 
@@ -34,53 +35,53 @@ _filters = threading.Lock()
 
 
 @contextlib.contextmanager
-def opened(file: bytes, name: str, max_pixels: int) -> Iterator[Image.Image]:
+def opened(file: bytes, name: str) -> Iterator[Image.Image]:
     """With only its header read."""
-    with _decoding(name, max_pixels):
+    with _decoding(name):
         with _quietly():
             image = Image.open(io.BytesIO(file), formats=FORMATS)
         with image:
-            _check_size(image.width, image.height, name, max_pixels)
+            _check_size(image.width, image.height, name)
             yield image
 
 
-def from_bytes(file: bytes, name: str, max_pixels: int) -> NDArray[np.uint8]:
-    with opened(file, name, max_pixels) as image:
+def from_bytes(file: bytes, name: str) -> NDArray[np.uint8]:
+    with opened(file, name) as image:
         if image.info.get("default_image"):
             # An animated PNG's stand-in for old viewers is no frame of the animation.
             image.seek(1)
         return _as_seen(image)
 
 
-def from_image(image: object, name: str, max_pixels: int) -> NDArray[np.uint8]:
+def from_image(image: object, name: str) -> NDArray[np.uint8]:
     if not isinstance(image, Image.Image):
         raise InputError(
             f"{name} is of type {type(image).__name__}. "
             "Give a path, a file's bytes, a data URL, a Pillow image or a NumPy array."
         )
-    _check_size(image.width, image.height, name, max_pixels)
-    with _decoding(name, max_pixels):
+    _check_size(image.width, image.height, name)
+    with _decoding(name):
         return _as_seen(image)
 
 
-def from_array(array: NDArray[np.generic], name: str, max_pixels: int) -> NDArray[np.uint8]:
+def from_array(array: NDArray[np.generic], name: str) -> NDArray[np.uint8]:
     channels = array.shape[2] if array.ndim == 3 else 1
     if array.ndim not in (2, 3) or not 1 <= channels <= 4 or array.dtype.kind not in "buif":
         raise InputError(
             f"{name} is an array of {array.dtype} with shape {array.shape}. "
             "Give numbers as [height, width] or [height, width, 1 to 4 channels]."
         )
-    _check_size(array.shape[1], array.shape[0], name, max_pixels)
+    _check_size(array.shape[1], array.shape[0], name)
     if array.dtype != np.uint8:
         array = _eight_bits(array, _white(array))
     return _as_seen(Image.fromarray(array.reshape(array.shape[:2]) if channels == 1 else array))
 
 
-def _check_size(width: int, height: int, name: str, max_pixels: int) -> None:
-    if width * height > max_pixels:
+def _check_size(width: int, height: int, name: str) -> None:
+    if width * height > _MAX_PIXELS:
         raise InputError(
             f"{name} is too large: it has {width} x {height} pixels, "
-            f"and the limit is {max_pixels:,}. Scale it down."
+            f"and the limit is {_MAX_PIXELS:,}. Scale it down."
         )
     if max(width, height) > _MAX_SIDE:
         raise InputError(
@@ -100,14 +101,14 @@ def _quietly() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _decoding(name: str, max_pixels: int) -> Iterator[None]:
+def _decoding(name: str) -> Iterator[None]:
     try:
         yield
     except InputError:
         raise
     except Image.DecompressionBombError:
         raise InputError(
-            f"{name} is too large: the limit is {max_pixels:,} pixels. Scale it down."
+            f"{name} is too large: the limit is {_MAX_PIXELS:,} pixels. Scale it down."
         ) from None
     except UnidentifiedImageError:
         raise InputError(
