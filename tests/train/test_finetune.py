@@ -4,16 +4,19 @@ import signal
 import struct
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import astuple
+from datetime import datetime
 
 import numpy as np
 import pytest
 
 from ferrule import InputError, ModelError, runtime
-from ferrule.train import finetune, launch, loop
+from ferrule.train import Step, finetune, launch, loop
 from ferrule.train.learner import Learner
+from ferrule.train.options import MAX_STEPS
 from ferrule.train.recipe import OPTIMIZERS
-from ferrule.train.snapshot import read_snapshot
+from ferrule.train.snapshot import Snapshot, read_snapshot, write_snapshot
 from ferrule.weights import read_metadata
+from ferrule.weights.gguf_header import _MAX_STRING_BYTES
 from ferrule.weights.replacing import _stem
 from tests.models.tiny import END, write_llama
 from tests.text.vocabularies import SMOLLM
@@ -98,15 +101,15 @@ def test_the_first_loss_is_the_models_own_on_what_chat_feeds(model, out, capsys)
 
 def test_a_resumed_run_equals_an_unbroken_one_off_the_main_thread(model, stopped, unbroken):
     assert not stopped.exists()
-    partial = stopped.with_name(f"{_stem(stopped.with_suffix('.checkpoint'))}0123abcd.partial")
-    partial.touch()
+    for end in ".checkpoint", ".gguf", ".loss.svg":
+        stopped.with_name(f"{_stem(stopped.with_suffix(end))}0123abcd.partial").touch()
     data = write_lines(stopped.with_name("moved.jsonl"), PAIRS)
     harmless = {"resume": True, "alpha": 4, "context": 999, "save_every": 1}
     with ThreadPoolExecutor(1) as pool:
         trained = pool.submit(train, model, stopped, data, **harmless).result()
     assert trained.history == unbroken.history
     assert written(stopped) == written(unbroken.adapter)
-    assert not partial.exists()
+    assert not list(stopped.parent.glob("*.partial"))
 
 
 @pytest.mark.slow
@@ -221,6 +224,13 @@ def test_a_damaged_or_newer_checkpoint(model, stopped, no_device, change, cause)
     for resume in (True, False):
         with pytest.raises(InputError, match=cause):
             train(model, stopped, resume=resume)
+
+
+def test_the_longest_runs_log_fits_its_checkpoint(out):
+    longest = 1.2345678901234567e-15
+    step = Step(MAX_STEPS, longest, longest, longest, 1 << 40, longest)
+    write_snapshot(out, Snapshot({}, datetime.now(), MAX_STEPS, [step] * 1000, {}))
+    assert len(read_metadata(out)["checkpoint.run"]) / 1000 * MAX_STEPS < _MAX_STRING_BYTES
 
 
 def test_overwrite_starts_again(model, stopped):

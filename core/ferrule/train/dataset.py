@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import os.path
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
@@ -101,12 +102,12 @@ class _Encoder:
 
     def conversation(self, conversation: Conversation) -> list[Example]:
         """One example, and another wherever the template rewrites the turns before."""
-        # From the last, so that one that is too long is refused at once and with its full length.
-        turns = [self._turn(history) for history in self._turns.histories(conversation)[::-1]]
+        *earlier, whole = self._turns.histories(conversation)
+        last = self._turn(whole)  # First, so that one that is too long is refused with its length.
         examples: list[Example] = []
         tokens: list[int] = []
         scored: list[bool] = []
-        for prompt, reply in reversed(turns):
+        for prompt, reply in itertools.chain(map(self._turn, earlier), [last]):
             shared = len(os.path.commonprefix([tokens, prompt]))  # noqa: RUF071 (of lists)
             if shared < len(tokens):
                 examples.append(_example(tokens, scored))

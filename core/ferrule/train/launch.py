@@ -11,13 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from ferrule.engine.devices import choose_devices
-from ferrule.engine.graphs import trace_network
 from ferrule.errors import FerruleError, InputError
 from ferrule.scheduler import registry
 from ferrule.train.dataset import Dataset, make_dataset
 from ferrule.train.display import Display
 from ferrule.train.identity import check_same_run, describe
-from ferrule.train.learner import Learner
+from ferrule.train.learner import Learner, trace_trainable
 from ferrule.train.log import open_log
 from ferrule.train.loop import Loop
 from ferrule.train.options import split_options
@@ -52,7 +51,7 @@ def launch(
         saved = outputs.earlier_run(options)
         records = read_records(lines)
         model = open_checkpoint(source, quantize=load.quantize, progress=load.progress)
-        trace_network(model)  # It says why a file is no model, which its tokenizer would not.
+        traced = trace_trainable(model)  # First: a tokenizer would not say why it is no model.
         started = saved.started if saved else datetime.now()
         dataset = make_dataset(records, model.metadata, options, started)
         del records
@@ -68,7 +67,7 @@ def launch(
             check_same_run(saved, identity, schedule.steps, outputs.checkpoint)
         display.note(_summary(dataset, schedule))
         recipe = options.recipe(dataset.micro_batch(options))
-        with Learner(model, devices, load, recipe) as learner:
+        with Learner(model, devices, load, recipe, traced) as learner:
             placement = learner.placement
             display.note(f"Training {learner.parameters:,} parameters with {recipe.optimizer}.")
             origin = Snapshot(identity, started, schedule.steps, (), {})
@@ -76,7 +75,8 @@ def launch(
                 learner.restore(saved.state, len(saved.history))
                 display.note(f"Resuming after step {len(saved.history):,}.")
                 origin, saved = replace(saved, state={}), None  # Lets go of the file.
-            sweep(outputs.checkpoint)
+            for path in outputs:
+                sweep(path)
             loop = Loop(
                 learner, dataset, schedule, options, origin, outputs, log, display, signals, on_step
             )

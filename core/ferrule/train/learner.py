@@ -17,7 +17,7 @@ from ferrule.engine.graphs import trace_network
 from ferrule.engine.offload import Offload, Split
 from ferrule.engine.options import LoadOptions
 from ferrule.errors import InputError, ModelError
-from ferrule.ir import F32, Array, TensorType, Weight
+from ferrule.ir import F32, Array, Graph, TensorType, Weight
 from ferrule.nn import Network
 from ferrule.plugin import DeviceInfo
 from ferrule.scheduler import Placement, Plan, Scheduler
@@ -45,17 +45,28 @@ class Outcome(NamedTuple):
     """That of the gradient, before clipping."""
 
 
+def trace_trainable(checkpoint: Checkpoint) -> tuple[Network, Graph]:
+    network, graph = trace_network(checkpoint)
+    if not isinstance(network, Network):
+        raise ModelError(f"Cannot train {checkpoint.path}: it embeds text, and predicts none.")
+    return network, graph
+
+
 class Learner:
     """An exception from outside, such as `KeyboardInterrupt`, may leave a step half taken."""
 
     def __init__(
-        self, checkpoint: Checkpoint, devices: Devices, options: LoadOptions, recipe: Recipe
+        self,
+        checkpoint: Checkpoint,
+        devices: Devices,
+        options: LoadOptions,
+        recipe: Recipe,
+        traced: tuple[Network, Graph] | None = None,
     ) -> None:
-        network, traced = trace_network(checkpoint)
-        if not isinstance(network, Network):
-            raise ModelError(f"Cannot train {checkpoint.path}: it embeds text, and predicts none.")
+        """`traced` is what `trace_trainable` gave, if the caller has it already."""
+        network, graph = traced or trace_trainable(checkpoint)
         self._recipe = recipe
-        self._layers = choose_layers(traced, recipe)
+        self._layers = choose_layers(graph, recipe)
         self.parameters = sum(math.prod(x) for layer in self._layers for x in layer.factors)
         self.steps = 0
         self._forward: Callable[[], Forward] | None = partial(
@@ -65,7 +76,7 @@ class Learner:
         """Of all that lasts from step to step."""
         self._held: dict[str, Array] = {}
         """The bytes of those moments whose type no device can store."""
-        self._scheduler = _scheduler(devices, placed_names(checkpoint, traced), options, recipe)
+        self._scheduler = _scheduler(devices, placed_names(checkpoint, graph), options, recipe)
         with self._scheduler.closed_on_error():
             self.recomputes = self._is_short() if recipe.recompute is None else recipe.recompute
             self._gradient_plan()

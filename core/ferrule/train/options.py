@@ -23,7 +23,8 @@ LOAD_OPTIONS = (
     "progress",
 )
 SCHEDULES = "constant", "cosine"
-MAX_STEPS = 10**7
+MAX_STEPS = 10**6
+"""A checkpoint holds the log as one string, and a longer one might be too long to read back."""
 MAX_RANK = 1024
 
 

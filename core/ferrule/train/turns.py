@@ -15,7 +15,8 @@ from ferrule.errors import InputError, ModelError
 from ferrule.text import ChatTemplate, Tokenizer
 from ferrule.text.documents import dumps
 from ferrule.text.formats import TEMPLATE, Thinking, choose_format
-from ferrule.text.history import Message, one_call_each
+from ferrule.text.history import one_call_each
+from ferrule.text.messages import Message
 from ferrule.train.records import Conversation, is_learned
 
 _PROBE = "7305918246013579"
@@ -63,7 +64,7 @@ class Turns:
         ids = self._template.ids(prompt)
         if not ids:
             raise ModelError("The model's chat template gives an empty prompt.")
-        tokens = self._continuation(prompt, reply)
+        tokens = self._continuation(prompt, ids, reply)
         if self._tokenizer.end_tokens.isdisjoint(tokens[-1:]):
             tokens.append(self._closer(conversation))
         return Turn(ids, tokens)
@@ -141,11 +142,12 @@ class Turns:
             return '"tool_calls"'
         return None if self._shows(reply, turn["content"]) else '"content"'
 
-    def _continuation(self, prompt: str, reply: str) -> list[int]:
+    def _continuation(self, prompt: str, prompt_ids: list[int], reply: str) -> list[int]:
         """Where a token would span the two, the reply is read behind something that none spans.
         On its own it could be given a leading space."""
         for lead in (prompt, "\n", "0"):
-            head, ids = self._template.ids(lead), self._template.ids(lead + reply)
+            head = prompt_ids if lead is prompt else self._template.ids(lead)
+            ids = self._template.ids(lead + reply)
             if ids[: len(head)] == head:
                 return ids[len(head) :]
         return self._template.ids(reply)[len(self._template.ids("")) :]
