@@ -135,6 +135,34 @@ def test_templates_render_as_in_transformers(source):
     assert chat(source).encode(messages, thinking=False) == BYTES.encode(expected)
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "{% if not n.on %}{{ x }}{% set n.on = x > 1 %}{% endif %}",
+        "{% if not n.on %}{% set n.on = x > 1 %}{% else %}{{ x }}{% endif %}",
+        "{% if n.on %}{% elif x == 2 %}{% set n.on = true %}{% else %}{{ x }}{% endif %}",
+        "{% if n.on %}{{ x }}{% elif x == 2 %}{% set n.on = true %}{% endif %}",
+        "{% if n.on %}{% endif %}{{ x }}",
+        "{% if n.on %}{{ x }}{% endif %}{% else %}empty",
+        "{% if x.real %}{{ x }}{% endif %}",
+        "{% if loop.last %}{{ x }}{% endif %}",
+        "{% if x %}{% set n.on = true %}{% endif %}",
+        "{% if x %}{% set n.on = x %}{% endif %}",
+        "{% if x == 1 %}{% set n.on = true %}{% else %}{% set n.on = false %}{% endif %}",
+    ],
+)
+def test_a_loop_is_left_early_only_where_that_changes_nothing(body):
+    source = "{% set n = namespace(on=false) %}{% for x in range(5) %}" + body
+    source += "{% endfor %}{{ n.on }}"
+    assert chat(source).render(HELLO) == transformers_prompt(source, HELLO)
+
+
+def test_a_template_has_more_time_for_more_tools(monkeypatch):
+    monkeypatch.setattr("ferrule.text.chat._SECONDS", -0.01)
+    template = chat(HERMES + "{% for tool in tools %}.{% endfor %}")
+    assert template.render(HELLO, tools=[{"name": f"f{n}"} for n in range(99)]) == "." * 99
+
+
 def test_a_template_knows_the_date():
     before = date.today()
     ids = chat("{{ strftime_now('%Y-%m-%d') }}").encode(HELLO)

@@ -182,6 +182,8 @@ def doubled(times):
         ({"anyOf": [{"minimum": i} for i in range(1001)]}, "1,000 bounds"),
         ({"maxItems": 10**9}, "maxItems"),
         ({"$ref": "other.json"}, "other.json"),
+        *(({"anyOf": [{}], "$ref": f"#/anyOf/{at}"}, "no schema") for at in ("1", "00", "-1", "a")),
+        ({"$defs": {"k" * 4096: {}}}, "path has more than 4,096"),
         ({"$ref": "#/const", "const": {"not": {}}}, "#/const"),
         ({"$ref": "#"}, "no text matches"),
         ({"type": "integer", "minimum": 2, "maximum": 1}, "minimum"),

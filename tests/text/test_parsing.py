@@ -115,6 +115,8 @@ def test_arguments_stream_before_the_call_is_over(name):
 
 
 NOW = '<tool_call>{"name": "now", "arguments": {}}</tool_call>'
+UNFIT = [f'{{"a": {value}}}' for value in ("NaN", "1e999", r'"\ud83e"', "[" * 65 + "]" * 65)]
+"""Python reads these, but they could be neither sent to a client nor passed back."""
 
 
 @pytest.mark.parametrize(
@@ -134,7 +136,7 @@ def test_calls_are_read_as_models_write_them(text, calls):
 
 @pytest.mark.parametrize(
     "body", ["now()", "{}", '{"name": 3}', '{"name": "now", "arguments": {"a": }}']
-    + [f'{{"name": "now", "arguments": {bad}}}' for bad in ('{"a": 1', "[]", '{"a": NaN}')],
+    + [f'{{"name": "now", "arguments": {bad}}}' for bad in ('{"a": 1', "[]", *UNFIT)],
 )  # fmt: skip
 def test_a_malformed_call_is_text_and_spoils_no_other(body):
     broken = f"<tool_call>{body}</tool_call>"
@@ -165,6 +167,7 @@ def test_llama_calls_may_follow_its_python_tag():
         ({"$ref": "#/properties/other"}, "true", "true"),
         ({"type": "integer"}, "many", "many"),
         ({}, "[1]", [1]),
+        ({}, "1e999", "1e999"),
     ],
 )
 def test_an_unquoted_value_takes_its_type_from_the_schema(schema, written, value):

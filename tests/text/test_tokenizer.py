@@ -261,6 +261,7 @@ def test_bad_text_is_refused(text):
         (ggml(eos_token_id="2"), "eos_token_id"),
         (ggml(eos_token_ids=[1, 999]), "eos_token_ids"),
         (ggml(add_bos_token="yes"), "add_bos_token"),
+        (byte_metadata(["<" + "a" * size for size in range(1, 1000)]), "begin with one another"),
         ({"tokenizer.huggingface.json": "{"}, "tokenizer.json"),
         ({"tokenizer.huggingface.json": 7}, "not text"),
         (

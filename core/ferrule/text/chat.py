@@ -9,8 +9,8 @@ from ferrule.errors import InputError, ModelError
 from ferrule.text.fields import Fields
 from ferrule.text.formats import choose_format
 from ferrule.text.history import arranged
-from ferrule.text.messages import plain_messages
-from ferrule.text.pictures import Message, Shown, as_parts, check_in, redeem, ticket
+from ferrule.text.messages import Message, plain_messages
+from ferrule.text.pictures import Shown, as_parts, check_in, redeem, ticket
 from ferrule.text.quoting import Quoter
 from ferrule.text.tokenizer import Tokenizer
 from ferrule.text.tools import plain_tools
@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 _ADVICE = "Write the prompt yourself and use generate(), or --raw on the command line."
 _GREETING = [{"role": "user", "content": "Hi"}]
 _SECONDS = 0.5
-_SECONDS_PER_MESSAGE = 0.01
+_SECONDS_EACH = 0.01
+"""More for each message and each tool."""
 
 
 class ChatTemplate:
@@ -182,7 +183,7 @@ class ChatTemplate:
         from ferrule.text.sandbox import render
 
         template = self._template(key)
-        seconds = _SECONDS + _SECONDS_PER_MESSAGE * len(given["messages"])
+        seconds = _SECONDS + _SECONDS_EACH * (len(given["messages"]) + len(given.get("tools", ())))
         try:
             return render(template, defaults | given, seconds)
         except InputError as error:

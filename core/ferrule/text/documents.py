@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote
@@ -11,6 +12,7 @@ from ferrule.text.tokenizer import check_text
 
 MAX_SIZE = 1 << 20
 MAX_DEPTH = 64
+_INDEX = re.compile("0|[1-9][0-9]{0,8}")
 
 
 def source_text(text: Any, name: str, limit: int) -> str:
@@ -72,10 +74,12 @@ def follow(reference: str, root: Any) -> Any:
     head, *path = unquote(reference).split("/")
     node = root if head == "#" else None
     for step in path:
-        if isinstance(node, list):
-            node = {str(index): item for index, item in enumerate(node)}
-        key = step.replace("~1", "/").replace("~0", "~")
-        node = node.get(key) if isinstance(node, dict) else None
+        if isinstance(node, dict):
+            node = node.get(step.replace("~1", "/").replace("~0", "~"))
+        elif isinstance(node, list) and _INDEX.fullmatch(step) and int(step) < len(node):
+            node = node[int(step)]
+        else:
+            return None
     return node
 
 

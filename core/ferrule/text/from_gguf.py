@@ -112,11 +112,13 @@ def _scored_merges(fields: Fields, table: _Table) -> list[tuple[str, str]]:
         for text, score, kind in zip(table.tokens, scores, table.kinds, strict=True)
         if kind == Kind.NORMAL
     }
+    lengths = sorted(set(map(len, pieces)) - {0})
+    cuts = {length: lengths[:index] for index, length in enumerate(lengths)}
     # Among equal scores the leftmost pair wins, so a piece that has begun to grow goes on.
     ranked = sorted(
         (-score, -cut, text)
         for text, score in pieces.items()
-        for cut in range(1, len(text))
+        for cut in cuts.get(len(text), ())
         if text[:cut] in pieces and text[cut:] in pieces
     )
     return [(text[:-cut], text[-cut:]) for _, cut, text in ranked]

@@ -1,13 +1,11 @@
 """Lays out the reasoning, calls and results of earlier turns as a template expects them."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from ferrule.text.documents import dumps
 from ferrule.text.formats import HARMONY, MISTRAL_THINKING, Format
+from ferrule.text.messages import Message
 from ferrule.text.tools import Tool, short_id
-
-Message = dict[str, Any]
 
 _INSTRUCTIONS = """You can call these tools, each given with a schema of its arguments:
 {tools}
@@ -80,22 +78,23 @@ def one_call_each(messages: list[Message]) -> Iterator[Message]:
 
 def _in_words(messages: list[Message], tools: list[Tool]) -> list[Message]:
     """Tools, calls and results as ordinary content, for a template that has no place for them."""
-    worded: list[Message] = []
+    turns: list[tuple[Message, list[str]]] = []
     after_result = False
     for message in messages:
         is_result = message["role"] == "tool"
         if is_result:
             content = f"<tool_response>\n{message['content']}\n</tool_response>"
             message = {"role": "user", "content": content}
-        for call in message.pop("tool_calls", ()):
-            block = f"<tool_call>\n{dumps(call['function'])}\n</tool_call>"
-            message["content"] += f"\n{block}" if message["content"] else block
+        calls = message.pop("tool_calls", ())
+        lines = [message["content"]] if message["content"] or not calls else []
+        lines += [f"<tool_call>\n{dumps(call['function'])}\n</tool_call>" for call in calls]
         # Many templates want users and the assistant to take turns.
         if after_result and message["role"] == "user":
-            worded[-1]["content"] += f"\n{message['content']}"
+            turns[-1][1].extend(lines)
         else:
-            worded.append(message)
+            turns.append((message, lines))
         after_result = is_result
+    worded = [message | {"content": "\n".join(lines)} for message, lines in turns]
     if tools:
         listed = "\n".join(dumps(tool["function"]) for tool in tools)
         # Some templates refuse a system message, so none is added.

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from itertools import groupby
 
+from ferrule.text.fields import malformed
 from ferrule.text.vocabulary import Added
 
 _END_OF_TURN = frozenset(
@@ -80,7 +81,10 @@ def is_marker(entry: Added) -> bool:
 def longest_of(texts: Iterable[str]) -> re.Pattern[str]:
     """Matches the longest of `texts`, at a cost that does not grow with their number."""
     ordered = sorted(texts)
-    return re.compile(f"({_trie(ordered)})" if ordered else "(?!)")
+    try:
+        return re.compile(f"({_trie(ordered)})" if ordered else "(?!)")
+    except RecursionError:
+        raise malformed("hundreds of its markers begin with one another") from None
 
 
 def _trie(texts: list[str]) -> str:

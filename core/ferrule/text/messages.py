@@ -1,21 +1,23 @@
 """Checks a conversation and puts it in the one form that every template reads."""
 
 import reprlib
+from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
 from ferrule.errors import InputError
 from ferrule.text.delta import ToolCall
 from ferrule.text.documents import json_object
-from ferrule.text.tools import short_id
+from ferrule.text.tools import MAX_ARGUMENTS, short_id
+
+Message = dict[str, Any]
 
 _EXAMPLE = '{"role": "user", "content": "Hi"}'
 _CALL = '{"id": "a1", "function": {"name": "add", "arguments": {"x": 1}}}'
 _PICTURE = '{"type": "image", "image": "photo.jpg"}'
-_MAX_ARGUMENTS = 1 << 25
 
 
-def plain_messages(messages: object) -> list[dict[str, Any]]:
+def plain_messages(messages: object) -> list[Message]:
     """A copy of `messages` in which every call is a dict, and every content one string, or if it
     has a picture, a list of parts of the types "text" and "image". No picture is opened."""
     if not isinstance(messages, list | tuple) or not messages:
@@ -27,7 +29,7 @@ def plain_messages(messages: object) -> list[dict[str, Any]]:
     return plain
 
 
-def _message(message: object, where: str) -> dict[str, Any]:
+def _message(message: object, where: str) -> Message:
     if not isinstance(message, Mapping):
         raise InputError(f"{where} must be a dict such as {_EXAMPLE}, not {reprlib.repr(message)}.")
     role, content = message.get("role"), message.get("content")
@@ -71,7 +73,7 @@ def _call(given: object, where: str) -> dict[str, Any]:
         raise InputError(f"{where} must be a call such as {_CALL}, not {reprlib.repr(given)}.")
     text = function.get("arguments")
     arguments = json_object(
-        {} if text in (None, "") else text, f"{where}'s arguments", _MAX_ARGUMENTS
+        {} if text in (None, "") else text, f"{where}'s arguments", MAX_ARGUMENTS
     )
     return {
         "id": str(call.get("id") or short_id(where.encode())),
@@ -80,12 +82,12 @@ def _call(given: object, where: str) -> dict[str, Any]:
     }
 
 
-def _pair_results(messages: list[dict[str, Any]]) -> None:
+def _pair_results(messages: list[Message]) -> None:
     """Gives each result its call's id and name, since templates use one or the other."""
-    unanswered: dict[str, str] = {}
+    unanswered = OrderedDict[str, str]()  # A dict seeks its first key past all that were removed.
     for message in messages:
         if calls := message.get("tool_calls"):
-            unanswered = {call["id"]: call["function"]["name"] for call in calls}
+            unanswered = OrderedDict((call["id"], call["function"]["name"]) for call in calls)
         elif message["role"] == "tool" and unanswered:
             call_id = message.setdefault("tool_call_id", next(iter(unanswered)))
             if call_id in unanswered:

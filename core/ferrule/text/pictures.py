@@ -9,8 +9,8 @@ import secrets
 from typing import Any, NamedTuple
 
 from ferrule.errors import InputError
+from ferrule.text.messages import Message
 
-Message = dict[str, Any]
 _KEY = f"8{secrets.randbelow(10**24):024}"
 _TICKET = re.compile(_KEY + "([0-9]{7})")
 

@@ -2,6 +2,7 @@
 
 import re
 import secrets
+from bisect import bisect_right
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,11 +18,10 @@ class Quoter:
     """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        reserved = tokenizer.reserved
+        self._reserved = reserved = sorted(tokenizer.reserved)
         self._markers = tokenizer.reserved_pattern
-        self._starts = {text[:end] for text in reserved for end in range(1, len(text))}
         self._initials = {text[0] for text in reserved}
-        self._longest = max(map(len, self._starts), default=0)
+        self._longest = max(map(len, reserved), default=0)
         self._key = f"9{secrets.randbelow(10**24):024}"
         self._stand_in = re.compile(self._key + "([0-9]{7})")
 
@@ -32,7 +32,7 @@ class Quoter:
             return self._hide_tail(self._markers.sub(lambda found: self._swap(found[0]), value))
         if isinstance(value, Mapping):
             return {
-                self.hide(str(key), where): self.hide(item, f"{where}[{key!r}]")
+                self.hide(str(key), where): self.hide(item, f"{where}[{key!r:.80}]")
                 for key, item in value.items()
             }
         if isinstance(value, list | tuple):
@@ -51,9 +51,13 @@ class Quoter:
         """Hides a final half of a marker, which the next message could complete."""
         end = len(text.rstrip())
         for start in range(max(0, end - self._longest), end):
-            if text[start:end] in self._starts:
+            if text[start] in self._initials and self._begins_marker(text[start:end]):
                 return text[:start] + self._swap(text[start:end]) + text[end:]
         return text
+
+    def _begins_marker(self, text: str) -> bool:
+        after = bisect_right(self._reserved, text)
+        return after < len(self._reserved) and self._reserved[after].startswith(text)
 
     def _swap(self, text: str) -> str:
         """Hides each character that could start a marker. The template may escape the rest."""

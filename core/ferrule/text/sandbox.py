@@ -20,12 +20,14 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
 from ferrule.errors import InputError
+from ferrule.text.early_exits import add_early_exits
 
 _MAX_LENGTH = 1 << 25
 _MAX_BITS = 1 << 12
 # Functions that allocate as much as an integer argument says.
 _PADDING = {"center", "ljust", "rjust", "zfill", "expandtabs", "indent", "batch", "slice", "tojson"}
-_deadline: ContextVar[float] = ContextVar("deadline")
+_deadlines: ContextVar[tuple[float, float]] = ContextVar("deadlines")
+"""By the wall clock, and by the thread's processor time."""
 
 
 def compile_template(source: str) -> Template:
@@ -33,13 +35,13 @@ def compile_template(source: str) -> Template:
     sandbox.filters.update(tojson=_tojson, _timed=_timed, _bounded=_bounded, _width=_width)
     sandbox.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
     del sandbox.globals["lipsum"]
-    tree = _Meter().visit(sandbox.parse(source))
-    return sandbox.from_string(tree.set_environment(sandbox))
+    add_early_exits(tree := sandbox.parse(source))
+    return sandbox.from_string(_Meter().visit(tree).set_environment(sandbox))
 
 
 def render(template: Template, variables: Mapping[str, Any], seconds: float) -> str:
     """The template's output, given `seconds` of processor time: a busy machine does not count."""
-    _deadline.set(time.thread_time() + seconds)
+    _deadlines.set((time.monotonic() + seconds, time.thread_time() + seconds))
     pieces, length = [], 0
     for piece in template.generate(variables):
         length += len(piece)
@@ -71,7 +73,9 @@ def _strftime_now(pattern: str) -> str:
 
 
 def _check_time() -> None:
-    if time.thread_time() > _deadline.get():
+    wall, own = _deadlines.get()
+    # Processor time takes a system call to read, and cannot run out before the wall clock does.
+    if time.monotonic() > wall and time.thread_time() > own:
         raise SecurityError("it runs for too long")
 
 

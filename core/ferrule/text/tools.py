@@ -12,6 +12,8 @@ from ferrule.text.documents import json_copy
 
 Tool = dict[str, Any]
 NAME = re.compile(r"[A-Za-z0-9_.:/-]{1,128}")
+MAX_ARGUMENTS = 1 << 25
+"""The characters in one call's."""
 _MODES = ("auto", "none", "required")
 _EXAMPLE = '{"type": "function", "function": {"name": "add", "parameters": {...}}}'
 

@@ -23,6 +23,8 @@ from ferrule.text.grammar.unfolding import (
 MAX_PROPERTIES = 1_000
 MAX_ITEMS = 10_000
 MAX_PATTERN = 8_192
+_MAX_PATH = 4_096
+"""Each subschema has a copy of its path, and so has each reference to an anchor."""
 
 _ANNOTATIONS = {
     *("$schema", "$comment", "title", "description", "default", "examples", "example"),
@@ -58,10 +60,10 @@ class _Checker:
 
     def run(self) -> dict[str, Any]:
         copy = self._object(self._root, "#")
-        checked = set(map(id, self._nodes))
+        checked, base = set(map(id, self._nodes)), str(self._root.get("$id", "")).rstrip("#")
         for node, where in self._references:
             given = str(node["$ref"])
-            local = given.removeprefix(str(self._root.get("$id", "")).rstrip("#")) or "#"
+            local = given.removeprefix(base) or "#"
             node["$ref"] = self._anchors.get(local, local)
             target = follow(node["$ref"], copy)
             if id(target) not in checked and not isinstance(target, bool):
@@ -89,6 +91,8 @@ class _Checker:
         return self._object(given, where)
 
     def _object(self, given: dict[str, Any], where: str) -> dict[str, Any]:
+        if len(where) > _MAX_PATH:
+            raise self._refusal(where, f"its path has more than {_MAX_PATH:,} characters")
         node: dict[str, Any] = {}
         self._nodes.append(node)
         self._tally.add("subschemas")

@@ -3,22 +3,22 @@
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any
 
+from ferrule.errors import InputError
 from ferrule.text.delta import Delta, ToolCall, ToolCallPiece
+from ferrule.text.documents import json_copy
 from ferrule.text.parsing.scanner import BLANKS, Malformed
 from ferrule.text.stops import Stops
+from ferrule.text.tools import MAX_ARGUMENTS
 
 
 def parse_json(text: str) -> Any:
+    """Takes only what can be sent on and passed back: not 1e999, say, nor half a surrogate pair."""
     try:
-        return json.loads(text, parse_constant=_not_json)
-    except (ValueError, RecursionError):
+        return json_copy(json.loads(text), "A call", MAX_ARGUMENTS)
+    except (ValueError, RecursionError, InputError):
         raise Malformed from None
-
-
-def _not_json(text: str) -> NoReturn:
-    raise ValueError(text)
 
 
 class _Trimmed:
