@@ -2,6 +2,7 @@
 
 import functools
 import random
+import time
 
 import pytest
 
@@ -83,6 +84,12 @@ def test_a_language_reads_only_the_characters_that_it_was_trained_on():
     assert pieces().decode(line.ids) == "Quoi ? dit-il bas, l'eau."
     with pytest.raises(InputError, match="nothing to say"):
         french.lines("« »")
+
+
+def test_a_long_run_of_accents_is_composed_in_time():
+    start = time.thread_time()
+    script().lines("a" + "\u0301\u0323" * 49_999)
+    assert time.thread_time() - start < 2
 
 
 def test_cuts_fall_at_sentences_then_clauses():

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,7 +15,7 @@ from ferrule.engine.speech import graphs
 from ferrule.engine.speech.packs import Pack, pack_named
 from ferrule.engine.speech.script import MOST_TOKENS, frame_cap
 from ferrule.engine.step import PagedStep
-from ferrule.errors import GraphError, ModelError
+from ferrule.errors import ModelError
 from ferrule.ir import Array, Dim
 from ferrule.models.pocket_tts import (
     AUDIO_BOS,
@@ -27,6 +26,7 @@ from ferrule.models.pocket_tts import (
 )
 from ferrule.models.registry import SPEAKS
 from ferrule.nn import Settings, Weights
+from ferrule.nn.tracing import refuse_unused, tracing
 from ferrule.text import Tokenizer
 from ferrule.weights import Checkpoint, pocket_folder
 
@@ -64,8 +64,8 @@ def is_projector(metadata: Mapping[str, Any]) -> bool:
 
 
 def read_parts(model: Checkpoint, projector: Checkpoint) -> Parts:
-    tokenizer = Tokenizer(model.metadata)
-    with _blamed(f"Cannot run {model.path}", weights := Weights(model.tensors)):
+    tokenizer, weights = Tokenizer(model.metadata), Weights(model.tensors)
+    with tracing(f"Cannot run {model.path}"):
         backbone = Backbone(Settings(model.metadata, SPEAKS), weights)
         step = PagedStep(Dim("tokens", 1), Dim("sequences", 1), _TRIAL)
         backbone.hidden(backbone.embed(step.tokens), step)
@@ -75,9 +75,10 @@ def read_parts(model: Checkpoint, projector: Checkpoint) -> Parts:
             raise ModelError(
                 f"it has {tokenizer.size:,} tokens, and embeddings for {backbone.vocabulary:,}"
             )
+        refuse_unused(weights.unused(), "pocket-tts")
     metadata, width, encoder = projector.metadata, backbone.cfg.width, None
-    subject = f"Cannot use {projector.path} as the projector of {model.path}"
-    with _blamed(subject, weights := Weights(projector.tensors)):
+    weights = Weights(projector.tensors)
+    with tracing(f"Cannot use {projector.path} as the projector of {model.path}"):
         if not is_projector(metadata):
             raise ModelError("it is no pockettts_gen. Give the mmproj of the same conversion")
         pack = pack_named(str(metadata.get(f"{_GENERATOR}.model_variant")))
@@ -91,6 +92,7 @@ def read_parts(model: Checkpoint, projector: Checkpoint) -> Parts:
             encoder = VoiceEncoder(Settings(metadata, _ENCODER), weights, width)
             graphs.voice_graph(encoder, _TRIAL)
         voices = _stored_voices(projector, weights, width)
+        refuse_unused(weights.unused(), "pocket-tts")
     if files := pocket_folder.voice_files(model.path):
         read = partial(pocket_folder.read_voice, layers=backbone.cfg.layers, width=width)
         voices = {name: partial(read, file, most=_MOST_VOICE_ROWS) for name, file in files.items()}
@@ -110,17 +112,3 @@ def _stored_voices(
             rows = np.array(projector.tensors[name].values())  # A copy, so that the file can close.
             voices[name.removeprefix(_VOICE)] = rows.copy
     return voices
-
-
-@contextlib.contextmanager
-def _blamed(subject: str, weights: Weights) -> Iterator[None]:
-    try:
-        yield
-        if unused := weights.unused():
-            raise ModelError(
-                f"pocket-tts has no place for {len(unused)} of its tensors, such as {unused[0]}"
-            )
-    except GraphError as error:
-        raise ModelError(f"{subject}: its tensors and metadata disagree at {error}.") from None
-    except ModelError as error:
-        raise ModelError(f"{subject}: {error}.") from None

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 import re
-import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
+
+from tokenizers import normalizers
 
 from ferrule.engine.speech.packs import Pack
 from ferrule.errors import InputError
@@ -75,7 +76,8 @@ class Script:
 
     def lines(self, text: str) -> Iterator[Line]:
         """The text is checked at once, and cut as the lines are asked for."""
-        text = unicodedata.normalize("NFC", plain(text))
+        # The standard library takes the square of the length of a run of accents.
+        text = normalizers.NFC().normalize_str(plain(text))
         spelled = text.translate(str.maketrans({**_APOSTROPHES, **self._pack.unseen}))
         return map(self._line, self._chunks(_LEFT_OVER.sub("", _one_line(spelled))))
 
