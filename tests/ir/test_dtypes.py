@@ -9,9 +9,11 @@ from tests.ir.weights import gguf_values
 
 
 @pytest.mark.parametrize("dtype", WEIGHT_TYPES, ids=str)
-def test_ids_and_sizes_are_ggufs(dtype):
+def test_ids_sizes_and_values_are_ggufs(dtype):
     kind = gguf.GGMLQuantizationType[dtype.name.upper()]
     assert (dtype.gguf_id, dtype.block, dtype.block_bytes) == (kind, *gguf.GGML_QUANT_SIZES[kind])
+    weight = random_weight(np.random.default_rng(0), dtype, 3, 512)
+    np.testing.assert_array_equal(weight.values(), gguf_values(weight))
 
 
 @pytest.mark.parametrize("dtype", [dtype for dtype in WEIGHT_TYPES if dtype.quantized], ids=str)

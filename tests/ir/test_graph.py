@@ -1,13 +1,16 @@
+import time
+
 import numpy as np
 import pytest
 
 from ferrule import ir
-from ferrule.errors import GraphError
+from ferrule.errors import GraphError, InputError
 
 T = ir.Dim("t", 4)
 X, N = ir.input("x", (T, 8)), ir.input("n", [T], ir.I32)
 POOL, ONE = ir.state("pool", (6, 8)), ir.constant(1)
 HEADS, CACHE = ir.input("heads", (T, 3, 8)), ir.state("cache", (2, 2, 4, 8))
+HALF = ir.input("half", (T, 2))
 
 
 def zeros(*shape):
@@ -50,6 +53,13 @@ ERRORS = {
     "no axis 2": lambda: ir.reduce_sum(X, axis=2),
     "last axes differ": lambda: ir.matmul(X, zeros(8, 7)),
     "batch axes differ": lambda: ir.matmul(HEADS, zeros(4, 2, 8)),
+    "axis must be an integer": lambda: ir.reduce_sum(X, axis=1.0),
+    "axes must be integers": lambda: ir.transpose(X, axes=(0, 1.0)),
+    "ends must be integers": lambda: ir.narrow(X, start=None, stop=2),
+    "offset must be an integer": lambda: ir.rope(HEADS, HALF, HALF, adjacent=True, offset=0.5),
+    "power of two": lambda: ir.hadamard(X, size=4.0),
+    "limit must be 0 to": lambda: ir.loop(lambda _, x: [x + 1], ONE, X, limit=2**31),
+    "k=2.0": lambda: ir.top_k(X, k=2.0),
     "k=9": lambda: ir.top_k(X, k=9),
     "another size": lambda: X.reshape(T, 7),
     "does not keep the run-time length": lambda: X.reshape(32),
@@ -106,3 +116,22 @@ def test_a_read_before_an_update_sees_the_old_value():
     runs = [ir.evaluate(graph, {"x": np.ones((1, 8)), "n": [2]}, states) for _ in range(3)]
     assert [run["old"][0, 0] for run in runs] == [0, 1, 2]
     assert states["pool"][:, 0].tolist() == [0, 0, 3, 0, 0, 0]
+
+
+def test_evaluate_names_a_missing_input():
+    with pytest.raises(InputError, match="missing: n"):
+        ir.evaluate(ir.Graph({"y": X, "z": N}), {"x": np.ones((1, 8))})
+
+
+def test_evaluate_takes_no_memory_for_the_limit_of_a_state_that_it_is_given():
+    pool = ir.state("pool", (ir.Dim("rows", 1 << 50), 8))
+    found = ir.evaluate(ir.Graph({"y": pool + 1}), {}, {"pool": np.ones((1, 8), np.float32)})
+    assert found["y"].tolist() == [[2] * 8]
+
+
+def test_a_long_chain_of_updates_is_built_in_linear_time():
+    pool, start = POOL, time.process_time()
+    for _ in range(20_000):
+        pool = ir.scatter(pool, N, X)
+    assert pool.pool is POOL.pool
+    assert time.process_time() - start < 5  # A walk back from each update is 200 million steps.

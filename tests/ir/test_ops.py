@@ -8,13 +8,11 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta
 
 from ferrule import ir
 from ferrule.compiler.decompose import decode_weight, decompose
-from ferrule.conformance.draws import normal, random_weight
+from ferrule.conformance.draws import normal
 from ferrule.conformance.recurrences import Convolution, DeltaNet, Run
-from ferrule.ir.dtypes import WEIGHT_TYPES
 from ferrule.ir.tensor import OPS
 from tests.ir.cases import CASES, LENGTHS, make_case
 from tests.ir.paged_batch import BATCHES
-from tests.ir.weights import gguf_values
 
 
 def on_primitives(graph):
@@ -33,14 +31,6 @@ def test_reference_and_decomposition(name, length):
     case = make_case(name, length)
     case.check(ir.evaluate(case.graph, case.inputs))
     case.check(ir.evaluate(on_primitives(case.graph), case.inputs))
-
-
-@pytest.mark.parametrize("dtype", WEIGHT_TYPES, ids=str)
-def test_types_agree_with_gguf(dtype):
-    kind = gguf.GGMLQuantizationType[dtype.name.upper()]
-    assert (dtype.gguf_id, dtype.block, dtype.block_bytes) == (kind, *gguf.GGML_QUANT_SIZES[kind])
-    weight = random_weight(np.random.default_rng(0), dtype, 3, 512)
-    np.testing.assert_array_equal(weight.values(), gguf_values(weight))
 
 
 def as_stored(values, dtype):

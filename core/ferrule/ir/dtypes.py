@@ -103,12 +103,12 @@ Q4_0 = DType("q4_0", 2, 32, 18, bits=4, group=32, zero=8)
 Q4_1 = DType("q4_1", 3, 32, 20, bits=4, group=32, has_minimum=True)
 Q5_0 = DType("q5_0", 6, 32, 22, bits=5, group=32, zero=16)
 Q5_1 = DType("q5_1", 7, 32, 24, bits=5, group=32, has_minimum=True)
+Q2_K = DType("q2_k", 10, 256, 84, bits=2, group=16, has_minimum=True)
+Q3_K = DType("q3_k", 11, 256, 110, bits=3, group=16, zero=4)
 Q4_K = DType("q4_k", 12, 256, 144, bits=4, group=32, has_minimum=True)
 Q5_K = DType("q5_k", 13, 256, 176, bits=5, group=32, has_minimum=True)
 Q6_K = DType("q6_k", 14, 256, 210, bits=6, group=16, zero=32)
 IQ4_NL = DType("iq4_nl", 20, 32, 18, bits=4, group=32, codebook=_NON_LINEAR)
-Q2_K = DType("q2_k", 10, 256, 84, bits=2, group=16, has_minimum=True)
-Q3_K = DType("q3_k", 11, 256, 110, bits=3, group=16, zero=4)
 IQ4_XS = DType("iq4_xs", 23, 256, 136, bits=4, group=32, codebook=_NON_LINEAR)
 IQ3_S = DType("iq3_s", 21, 256, 110, bits=4, group=32, codebook=_IQ3_S)
 IQ3_XXS = DType("iq3_xxs", 18, 256, 98, bits=4, group=32, codebook=_IQ3_XXS)
@@ -122,17 +122,19 @@ TQ2_0 = DType("tq2_0", 35, 256, 66, bits=2, group=256, zero=1)
 MXFP4 = DType("mxfp4", 39, 32, 17, bits=4, group=32, codebook=_FP4)
 NVFP4 = DType("nvfp4", 40, 64, 36, bits=4, group=16, codebook=_FP4)
 
-WEIGHT_TYPES = (
-    *(F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS),
-    *(IQ3_S, IQ3_XXS, IQ2_S, IQ2_XS, IQ2_XXS, IQ1_S, IQ1_M, TQ1_0, TQ2_0, MXFP4, NVFP4),
-)
+BY_NAME = {dtype.name: dtype for dtype in [*globals().values()] if isinstance(dtype, DType)}
+"""Every type above, in that order."""
+BY_GGUF_ID = {dtype.gguf_id: dtype for dtype in BY_NAME.values()}
+WEIGHT_TYPES = tuple(dtype for dtype in BY_NAME.values() if dtype is not I32)
 WRITABLE = (F32, F16, Q8_0, Q4_0)
 """The types that an op can store values in, and so the types that a cache can have."""
 
-BY_NAME = {dtype.name: dtype for dtype in (I32, *WEIGHT_TYPES)}
-BY_GGUF_ID = {dtype.gguf_id: dtype for dtype in BY_NAME.values()}
-
 _NUMPY: dict[DType, type[np.generic]] = {I32: np.int32, F32: np.float32, F16: np.float16}
+
+
+def array_type(dtype: DType) -> type[np.generic]:
+    """What its values are once decoded, and so what a graph's inputs and outputs are."""
+    return np.int32 if dtype is I32 else np.float32
 
 
 def _named(name: str) -> DType:

@@ -6,7 +6,8 @@ from collections.abc import Mapping, MutableMapping
 
 import numpy as np
 
-from ferrule.ir.dtypes import I32, Array
+from ferrule.errors import InputError
+from ferrule.ir.dtypes import Array, array_type
 from ferrule.ir.graph import Graph
 from ferrule.ir.op import several
 from ferrule.ir.tensor import Input, Node, State, Tensor
@@ -18,10 +19,14 @@ def evaluate(
 ) -> dict[str, Array]:
     """Gives the graph's outputs. `states` holds decoded pools: missing ones start as zeros, and
     updated ones are replaced."""
+    if missing := graph.inputs.keys() - inputs.keys():
+        raise InputError(f"These inputs are missing: {', '.join(sorted(missing))}.")
     states = {} if states is None else states
     values = {tensor: _as_type(inputs[name], tensor) for name, tensor in graph.inputs.items()}
     for name, tensor in graph.states.items():
-        values[tensor] = states.setdefault(name, _as_type(np.zeros(tensor.type.bounds), tensor))
+        if name not in states:
+            states[name] = np.zeros(tensor.type.bounds, array_type(tensor.dtype))
+        values[tensor] = states[name]
     outputs = run_nodes(graph, values)
     for node in graph.nodes:
         if node.op.updates and (pool := node.outputs[0].pool):
@@ -59,4 +64,4 @@ def _run_node(node: Node, arguments: list[Array]) -> tuple[Array, ...]:
 
 
 def _as_type(array: Array, tensor: Tensor) -> Array:
-    return np.asarray(array, np.int32 if tensor.dtype is I32 else np.float32)
+    return np.asarray(array, array_type(tensor.dtype))

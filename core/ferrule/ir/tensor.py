@@ -98,12 +98,14 @@ class State:
 
 
 class Tensor:
-    __slots__ = ("__weakref__", "origin", "type")
+    __slots__ = ("__weakref__", "origin", "pool", "type")
     __array_ufunc__ = None  # NumPy scalars then leave `scalar * tensor` to us.
 
     def __init__(self, type: TensorType, origin: Node | Input | State | Weight) -> None:
         self.type = type
         self.origin = origin
+        self.pool = origin if isinstance(origin, State) else None
+        """The state that this is a version of, if any."""
 
     def __repr__(self) -> str:
         return (
@@ -124,16 +126,6 @@ class Tensor:
     def width(self) -> int:
         """The length of the last axis."""
         return self.type.bounds[-1]
-
-    @property
-    def pool(self) -> State | None:
-        """The state that this is a version of, if any."""
-        origin = self.origin
-        if isinstance(origin, Node) and origin.op.updates and origin.outputs[0] is not self:
-            return None
-        while isinstance(origin, Node) and origin.op.updates:
-            origin = origin.inputs[0].origin
-        return origin if isinstance(origin, State) else None
 
     def _lift(self, other: Tensor | float) -> Tensor:
         if isinstance(other, Tensor):
@@ -199,6 +191,8 @@ class Node:
             tensor = reference() if reference else None
             if tensor is None:
                 tensor = Tensor(self.types[index], self)
+                if self.op.updates and index == 0:
+                    tensor.pool = self.inputs[0].pool
                 self._outputs[index] = weakref.ref(tensor)
             outputs.append(tensor)
         return tuple(outputs)

@@ -1,2 +1,3 @@
-"""Every op, declared once. `arithmetic`, `movement` and `loops` hold the primitives, which are all
-that a backend needs; the rest are composites, which decompose into them."""
+"""Every op, declared once. `matmul` and those of `arithmetic`, `movement` and `loops` are the
+primitives, which are all that a backend needs; the rest are composites, which decompose into them.
+"""

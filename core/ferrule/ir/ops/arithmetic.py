@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 
-from ferrule.ir.dtypes import F32, I32, Array, DType
+from ferrule.ir.dtypes import F32, I32, Array, DType, array_type
 from ferrule.ir.op import Op, computed_type, op, require, require_floats
 from ferrule.ir.tensor import Dim, Shape, Tensor, TensorType, constant
 from ferrule.ir.ways import Way, elementwise, other_axes
@@ -61,6 +62,7 @@ def _reduction(name: str, function: Callable[[Array, int], Array]) -> Op[...]:
 
 
 def normal_axis(x: Tensor, axis: int) -> int:
+    require(isinstance(axis, Integral), "the axis must be an integer")
     require(-len(x.shape) <= axis < len(x.shape), f"there is no axis {axis}")
     return axis % len(x.shape)
 
@@ -162,7 +164,7 @@ def cast(x: Tensor, *, dtype: DType) -> TensorType:
 
 @cast.reference
 def _(x: Array, *, dtype: DType) -> Array:
-    return x.astype(np.int32 if dtype is I32 else np.float32)
+    return x.astype(array_type(dtype))
 
 
 cast.sharding(elementwise)
@@ -174,7 +176,7 @@ def top_k(x: Tensor, *, k: int) -> TensorType:
     """The indices of each row's `k` largest values, largest first; of equals, the earliest."""
     require_floats(x)
     require(x.shape and not isinstance(x.shape[-1], Dim), "the last axis needs a fixed length")
-    require(1 <= k <= x.width, f"k={k} is out of range")
+    require(isinstance(k, Integral) and 1 <= k <= x.width, f"k={k} is out of range")
     return TensorType(I32, (*x.shape[:-1], k))
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from numbers import Real
+from numbers import Integral, Real
 
 import numpy as np
 
@@ -58,7 +58,8 @@ def hadamard(x: Tensor, *, size: int) -> TensorType:
     """
     require_floats(x)
     require(
-        size in HADAMARD_SIZES, f"the size must be a power of two from 2 to {HADAMARD_SIZES[-1]}"
+        isinstance(size, Integral) and size in HADAMARD_SIZES,
+        f"the size must be a power of two from 2 to {HADAMARD_SIZES[-1]}",
     )
     fixed = x.shape and not isinstance(x.shape[-1], Dim)
     require(fixed and x.width % size == 0, "the size does not divide a row")
@@ -104,6 +105,7 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, *, adjacent: bool, offset: int = 0
     require(len(x.shape) == 3, "x must be [tokens, heads, head_dim]")
     require(len(cos.shape) == 2 and cos.shape == sin.shape, "cos and sin must be [tokens, pairs]")
     require(cos.shape[0] == x.shape[0], "the token counts differ")
+    require(isinstance(offset, Integral), "the offset must be an integer")
     require(0 <= offset <= x.width - 2 * cos.width, "the pairs do not fit in a head")
     return x.type
 

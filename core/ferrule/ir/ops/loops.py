@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from numbers import Integral
 
 import numpy as np
 
@@ -22,6 +23,7 @@ def scan(count: Tensor, *operands: Tensor, body: Body, limit: int) -> tuple[Tens
     operands for the next step; the other operands stay as they are.
     """
     require(count.dtype is I32 and count.type.nbytes == 4, "the count must be one i32")
+    require(isinstance(limit, Integral) and 0 <= limit < 2**31, "the limit must be 0 to 2**31 - 1")
     carried = tuple(result.type for result in body.results)
     require(
         carried == tuple(operand.type for operand in operands[: len(carried)]),

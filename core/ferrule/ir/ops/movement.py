@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
+from numbers import Integral
 
 import numpy as np
 
@@ -59,6 +60,7 @@ def _(x: Tensor, *, shape: Shape) -> Iterator[Way]:
 @op()
 def transpose(x: Tensor, *, axes: tuple[int, ...]) -> TensorType:
     """Axis i of the result is axis `axes[i]` of `x`."""
+    require(all(isinstance(axis, Integral) for axis in axes), "the axes must be integers")
     require(sorted(axes) == list(range(len(x.shape))), f"{axes} is no permutation of the axes")
     return TensorType(computed_type(x), tuple(x.shape[axis] for axis in axes))
 
@@ -82,6 +84,7 @@ def _(x: Tensor, *, axes: tuple[int, ...]) -> list[Way]:
 def narrow(x: Tensor, *, start: int, stop: int, axis: int = -1) -> TensorType:
     """The slice `start:stop` of one axis."""
     axis = _fixed_axis(x, axis)
+    require(isinstance(start, Integral) and isinstance(stop, Integral), "the ends must be integers")
     require(0 <= start < stop <= x.type.bounds[axis], f"{start}:{stop} is out of range")
     return TensorType(computed_type(x), _resized(x, axis, stop - start))
 

@@ -66,9 +66,8 @@ def span_attention_gradient(dy: Tensor, *inputs: Tensor, scale: float) -> tuple[
 
 @span_attention.gradient
 def _(dy: Tensor, y: Tensor, *inputs: Tensor, scale: float) -> tuple[Tensor | None, ...]:
-    return *span_attention_gradient.apply((dy, *inputs), {"scale": scale}), *[None] * len(
-        inputs[3:]
-    )
+    found = span_attention_gradient.apply((dy, *inputs), {"scale": scale})
+    return *found, *[None] * len(inputs[3:])
 
 
 def probabilities(q: Array, k: Array, *rest: Array, scale: float) -> Array:
