@@ -1,4 +1,5 @@
 import itertools
+import time
 
 import pytest
 
@@ -20,14 +21,14 @@ def test_live_tensors_never_overlap(seed):
     graph = random_graph(seed)
     plan = plan_memory(graph)
     lives = {tensor: [-1, -1] for tensor in graph.inputs.values()}
-    for time, node in enumerate(graph.nodes):
+    for now, node in enumerate(graph.nodes):
         body = node.attrs.get("body")
         inner = [x for inside in body.graph.nodes for x in inside.outputs] if body else []
         for tensor in map(owner, (*node.inputs, *node.outputs, *inner)):
             if tensor.pool:
                 assert plan.slots[tensor] == Slot(1 + list(graph.states).index(tensor.pool.name), 0)
             elif tensor in plan.slots:
-                lives.setdefault(tensor, [time, time, tensor in inner])[1] = time
+                lives.setdefault(tensor, [now, now, tensor in inner])[1] = now
     for tensor in graph.outputs.values():
         lives[owner(tensor)][1] = len(graph.nodes)
     spans = {x: (plan.slots[x].offset, plan.slots[x].offset + x.type.nbytes) for x in lives}
@@ -50,3 +51,13 @@ def test_a_chain_takes_turns_on_two_blocks():
     for _ in range(20):
         x = ir.sin(x).reshape(ALIGNMENT)
     assert plan_memory(ir.Graph({"y": x})).arena_bytes == 2 * x.type.nbytes
+
+
+def test_many_live_tensors_are_planned_in_linear_time():
+    values = [ir.input("x", [1])]
+    for _ in range(30_000):
+        values.append(ir.sin(values[-1]))
+    graph, start = ir.Graph({"y": ir.concat(*values)}), time.process_time()
+    slots = plan_memory(graph).slots
+    assert time.process_time() - start < 5  # A search of the blocks is 450 million steps.
+    assert [slots[x].offset for x in values] == [at * ALIGNMENT for at in range(len(values))]

@@ -27,8 +27,8 @@ def ops(graph):
     return Counter(node.op.name for node in graph.nodes)
 
 
-def fused(graph, disabled=()):
-    return fuse(graph, lambda node: True, disabled)
+def fused(graph):
+    return fuse(graph, lambda node: True)
 
 
 def test_fuse_text():
@@ -54,8 +54,8 @@ def test_fuse_text():
 @pytest.mark.parametrize("name", FUSIONS)
 def test_a_fusion_fires_can_be_switched_off_and_keeps_the_meaning(name):
     graph = mixture(288) if name == "expert_glu" else layer()
-    forms = fused(graph), fused(graph, [name]), fuse(graph, lambda node: node.op.name != name)
-    assert [name in ops(form) for form in forms] == [True, False, False]
+    forms = fused(graph), fuse(graph, lambda node: node.op.name != name)
+    assert [name in ops(form) for form in forms] == [True, False]
     for form in forms:
         assert_means(interpreted(form), graph, layer_steps())
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 
 from ferrule.ir import (
     Graph,
@@ -106,11 +106,10 @@ FUSIONS = {
 }
 
 
-def fuse(graph: Graph, accepts: Callable[[Node], bool], disabled: Collection[str] = ()) -> Graph:
-    """Applies each of `FUSIONS` that is not `disabled`, in order."""
-    for name, match in FUSIONS.items():
-        if name not in disabled:
-            graph = _apply(graph, match, accepts)
+def fuse(graph: Graph, accepts: Callable[[Node], bool]) -> Graph:
+    """Applies each of `FUSIONS` in order."""
+    for match in FUSIONS.values():
+        graph = _apply(graph, match, accepts)
     return graph
 
 

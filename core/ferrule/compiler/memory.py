@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple
@@ -56,11 +57,12 @@ class _Planner:
     def __init__(self) -> None:
         self.slots: dict[Tensor, Slot] = {}
         self.size = 0
-        self._blocks: list[tuple[int, int]] = []
+        self._gaps: list[tuple[int, float]] = [(0, math.inf)]
+        """The free spans, in order. They stay few even with thousands of blocks held."""
         self._reads: Counter[int] = Counter()
         self._kept: dict[str, Slot] = {}
         self._now = 0
-        self._born: dict[int, tuple[Tensor, int]] = {}
+        self._born: dict[int, tuple[Tensor, int, int]] = {}
         self._lifetimes: list[Lifetime] = []
 
     def plan(self, graph: Graph, start: int, kept: Collection[str]) -> MemoryPlan:
@@ -118,16 +120,13 @@ class _Planner:
 
     def allocate(self, tensor: Tensor, reads: int) -> None:
         size = -(-tensor.type.nbytes // ALIGNMENT) * ALIGNMENT
-        offset = 0
-        for start, stop in self._blocks:
-            if start - offset >= size:
-                break
-            offset = stop
-        bisect.insort(self._blocks, (offset, offset + size))
+        at = next(at for at, (start, stop) in enumerate(self._gaps) if stop - start >= size)
+        offset, stop = self._gaps[at]
+        self._gaps[at : at + 1] = [(offset + size, stop)] if offset + size < stop else []
         self.slots[tensor] = Slot(0, offset)
         self.size = max(self.size, offset + size)
         self._reads[offset] = reads
-        self._born[offset] = tensor, self._now
+        self._born[offset] = tensor, size, self._now
 
     def share(self, tensor: Tensor, owner: Tensor, reads: int) -> None:
         slot = self.slots[tensor] = self.slots[owner]
@@ -140,6 +139,17 @@ class _Planner:
             return
         self._reads[slot.offset] -= 1
         if self._reads[slot.offset] == 0:
-            offset, stop = self._blocks.pop(bisect.bisect_left(self._blocks, (slot.offset, 0)))
-            owner, first = self._born.pop(offset)
-            self._lifetimes.append(Lifetime(owner, offset, stop - offset, first, self._now))
+            owner, size, first = self._born.pop(slot.offset)
+            self._lifetimes.append(Lifetime(owner, slot.offset, size, first, self._now))
+            self._free(slot.offset, slot.offset + size)
+
+    def _free(self, start: int, stop: float) -> None:
+        """Joins the span to the gaps that it touches. One always lies after it."""
+        gaps = self._gaps
+        at = bisect.bisect(gaps, (start, stop))
+        if gaps[at][0] == stop:
+            stop = gaps.pop(at)[1]
+        if at and gaps[at - 1][1] == start:
+            gaps[at - 1] = gaps[at - 1][0], stop
+        else:
+            gaps.insert(at, (start, stop))
