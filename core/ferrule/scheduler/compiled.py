@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from ferrule.errors import InputError
 from ferrule.ir import I32, Array, Graph, TensorType
+from ferrule.ir.dtypes import array_type
 from ferrule.scheduler.guard import Guard
 from ferrule.scheduler.scheduler import Scheduler
 
@@ -59,7 +60,7 @@ def _checked(name: str, given: ArrayLike, type: TensorType, extents: dict[str, i
         raise InputError(
             f"Input {name} is {type}, here {type.resolve(extents)}, but was given {array.shape}."
         )
-    converted = np.asarray(array, np.int32 if type.dtype is I32 else np.float32, order="C")
+    converted = np.asarray(array, array_type(type.dtype), order="C")
     if type.dtype is I32 and (converted != array).any():
         raise InputError(f"Input {name} has values that do not fit in 32 bits.")
     return converted

@@ -10,7 +10,7 @@ from typing import cast
 from ferrule.ir import Graph
 from ferrule.plugin import Group, GroupInfo, Measured, Need, Program
 from ferrule.scheduler.outline import Stage, weight_forms
-from ferrule.scheduler.residence import Residence
+from ferrule.scheduler.residence import Residence, state_bytes
 
 
 def needs_of(
@@ -32,7 +32,7 @@ def need_of(
     forms = (weight_forms(stage.graph for stage in plan).values() for plan in plans)
     uploads = list(dict.fromkeys(itertools.chain.from_iterable(forms)))
     types = {name: x.type for stage in stages for name, x in stage.graph.states.items()}
-    pools = [type.dtype.nbytes(type.resolve(extents)) for type in types.values()]
+    pools = [state_bytes(type, extents) for type in types.values()]
     arena = max((stage.memory.arena_bytes for stage in stages), default=0)
     weights, scratch = sum(weight.nbytes for weight, _ in uploads), 0
     with residence.blame.during("measuring its memory"):

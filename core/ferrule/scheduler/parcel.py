@@ -6,7 +6,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ferrule.ir import I32, Array, TensorType
+from ferrule.ir import Array, TensorType
+from ferrule.ir.dtypes import array_type
 from ferrule.plugin import ALIGNMENT
 
 _MOST_BYTES = 64 << 10
@@ -27,7 +28,7 @@ class Parcel:
             if start != used + -used % ALIGNMENT or start + type.nbytes > _MOST_BYTES:
                 break
             used = start + type.nbytes
-            values = room[start:used].view(np.int32 if type.dtype is I32 else np.float32)
+            values = room[start:used].view(array_type(type.dtype))
             self.places[name] = values
         self._data = room[:used]
 

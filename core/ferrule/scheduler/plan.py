@@ -9,9 +9,10 @@ import numpy as np
 
 from ferrule.compiler.partition import value_names
 from ferrule.errors import BackendError
-from ferrule.ir import I32, Array, Tensor
-from ferrule.plugin import GroupInfo, Program, Work
-from ferrule.scheduler.outline import Outline, Stage, weight_forms
+from ferrule.ir import Array, Tensor
+from ferrule.plugin import GroupInfo, Work
+from ferrule.scheduler.leg import Leg
+from ferrule.scheduler.outline import Outline, Stage
 from ferrule.scheduler.parcel import Parcel
 from ferrule.scheduler.placement import with_members
 from ferrule.scheduler.residence import Residence
@@ -26,31 +27,24 @@ class CompiledStage:
     def __init__(
         self, residence: Residence, stage: Stage, uploaded: Mapping[Tensor, object]
     ) -> None:
-        graph, slots = stage.graph, stage.memory.slots
-        weights = {tensor: uploaded[tensor] for tensor in weight_forms([graph])}
-        with residence.blame.during("compiling a plan"):
-            self._executable = residence.device.compile(Program(graph, slots, weights))
+        self._leg = leg = Leg(residence, stage, uploaded)
         self.work: Sequence[Work] = ()
         """What each member does, if the device is a group."""
         if isinstance(stage.device, GroupInfo):
-            self.work = cast("Any", self._executable).work
+            self.work = cast("Any", leg.executable).work
         self._residence = residence
         self._stage = stage
-        self._states = tuple(graph.states)
-        self._dims = [dim.name for dim in graph.dims]
-        self._writes = [(name, slots[graph.inputs[name]].offset) for name in stage.writes]
-        self._parcel = Parcel({name: (at, graph.inputs[name].type) for name, at in self._writes})
-        self._loose = [(name, at) for name, at in self._writes if name not in self._parcel.places]
-        self._reads = [
-            (name, slots[x].offset, x.type) for name in stage.reads for x in [graph.outputs[name]]
-        ]
+        inputs = stage.graph.inputs
+        self._parcel = Parcel({name: (at, inputs[name].type) for name, at in leg.writes})
+        self._loose = [(name, at) for name, at in leg.writes if name not in self._parcel.places]
 
     def run(
         self, values: dict[str, Array], extents: Mapping[str, int], trace: Trace | None
     ) -> None:
         """Takes what it writes to the device from `values`, and adds what it reads back."""
-        buffers = self._residence.bind(self._states)
-        arena, lengths = buffers[0], [extents[name] for name in self._dims]
+        leg = self._leg
+        buffers = self._residence.bind(leg.states)
+        arena, lengths = buffers[0], [extents[name] for name in leg.dims]
         try:
             if trace:
                 trace.begin()
@@ -58,16 +52,15 @@ class CompiledStage:
             together = len(self._parcel.places) >= _WORTH_A_PARCEL and not trace
             if together:
                 arena.write(self._parcel.offset, self._parcel.filled(values))
-            for name, offset in self._loose if together else self._writes:
+            for name, offset in self._loose if together else leg.writes:
                 arena.write(offset, values[name].reshape(-1).view(np.uint8))
                 if trace:
                     trace.copied("write", self._stage, name, values[name].nbytes)
             if trace:
-                trace.run(self._stage, self._executable, buffers, lengths)
+                trace.run(self._stage, leg.executable, buffers, lengths)
             else:
-                self._executable.run(buffers, lengths)
-            for name, offset, type in self._reads:
-                dtype = np.int32 if type.dtype is I32 else np.float32
+                leg.executable.run(buffers, lengths)
+            for name, offset, type, dtype in leg.reads:
                 array = values[name] = np.empty(type.resolve(extents), dtype)
                 arena.read(offset, array.ravel().view(np.uint8))
                 if trace:

@@ -16,6 +16,10 @@ from ferrule.scheduler.failures import Blame, unpin
 from ferrule.scheduler.outline import weight_forms
 
 
+def state_bytes(type: TensorType, extents: Mapping[str, int]) -> int:
+    return type.dtype.nbytes(type.resolve(extents))
+
+
 class _Pool(NamedTuple):
     type: TensorType
     nbytes: int
@@ -88,7 +92,7 @@ class Residence:
 
     def declare_pool(self, name: str, type: TensorType, extents: Mapping[str, int]) -> None:
         if name not in self._pools:
-            self._pools[name] = self._new_pool(name, type, type.dtype.nbytes(type.resolve(extents)))
+            self._pools[name] = self._new_pool(name, type, state_bytes(type, extents))
         elif self._pools[name].type != type:
             raise GraphError(f"State {name} is both {self._pools[name].type} and {type}.")
 
@@ -122,7 +126,7 @@ class Residence:
         try:
             for name in self._pools:
                 type, old = self._pools[name].type, self._pools[name].nbytes
-                if (nbytes := type.dtype.nbytes(type.resolve(extents))) > old:
+                if (nbytes := state_bytes(type, extents)) > old:
                     self._resize(name, nbytes)
                     before[name] = old
             yield
@@ -139,7 +143,7 @@ class Residence:
         with contextlib.suppress(OutOfMemoryError):  # A pool that is too long still works.
             for name in self._pools:
                 type, old = self._pools[name].type, self._pools[name].nbytes
-                if (nbytes := type.dtype.nbytes(type.resolve(extents))) < old:
+                if (nbytes := state_bytes(type, extents)) < old:
                     self._resize(name, nbytes)
 
     def bind(self, states: tuple[str, ...]) -> Sequence[Buffer]:
@@ -166,7 +170,7 @@ class Residence:
 
     def _check_room(self, extents: Mapping[str, int]) -> None:
         pools = self._pools.values()
-        added = sum(max(x.type.dtype.nbytes(x.type.resolve(extents)) - x.nbytes, 0) for x in pools)
+        added = sum(max(state_bytes(x.type, extents) - x.nbytes, 0) for x in pools)
         if added and added > (free := self.free_memory()):
             with self.blame.during(f"adding {added:,} bytes to its states"):
                 raise OutOfMemoryError(f"{free:,} are free")

@@ -9,9 +9,10 @@ from typing import cast
 
 import numpy as np
 
-from ferrule.ir import I32, Array, Tensor
-from ferrule.plugin import Buffer, Mail, Peered, Program, Work
-from ferrule.scheduler.outline import Stage, weight_forms
+from ferrule.ir import Array, Tensor
+from ferrule.plugin import Buffer, Mail, Peered, Work
+from ferrule.scheduler.leg import Leg
+from ferrule.scheduler.outline import Stage
 from ferrule.scheduler.residence import Residence
 
 
@@ -52,26 +53,6 @@ class StateBuffer:
         self.buffer.read(offset, data)
 
 
-class _Leg:
-    """A stage, with all looked up that a run needs."""
-
-    def __init__(
-        self, residence: Residence, stage: Stage, uploads: Mapping[Tensor, Upload]
-    ) -> None:
-        graph, slots = stage.graph, stage.memory.slots
-        weights = {tensor: uploads[tensor].resident for tensor in weight_forms([graph])}
-        with residence.blame.during("compiling a plan"):
-            self.executable = residence.device.compile(Program(graph, slots, weights))
-        self.states = tuple(graph.states)
-        self.dims = [dim.name for dim in graph.dims]
-        self.writes = [(name, slots[graph.inputs[name]].offset) for name in stage.writes]
-        self.reads = [
-            (name, slots[x].offset, x.type, np.int32 if x.dtype is I32 else np.float32)
-            for name in stage.reads
-            for x in [graph.outputs[name]]
-        ]
-
-
 class DeviceTask:
     def __init__(
         self,
@@ -85,7 +66,8 @@ class DeviceTask:
         self._residence = residence
         self._bindings = bindings
         self._uploads = uploads  # The session shares them for as long as a task holds them.
-        self._legs = [_Leg(residence, stage, uploads) for stage in stages]
+        uploaded = {tensor: upload.resident for tensor, upload in uploads.items()}
+        self._legs = [Leg(residence, stage, uploaded) for stage in stages]
 
     def run(self, states: Mapping[str, Buffer], extents: Mapping[str, int], mail: Mail) -> None:
         residence, direct = self._residence, mail.direct
