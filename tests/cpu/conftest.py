@@ -8,6 +8,7 @@ from ferrule.scheduler import CompiledGraph
 from ferrule_cpu import tiers
 from ferrule_cpu.backend import CpuBackend
 from ferrule_cpu.device import CpuDevice
+from ferrule_cpu.lowering import KERNELS
 from tests.plugin.fakes import schedule
 
 
@@ -37,7 +38,7 @@ def compile(library):
             backend = (CpuBackend if packed else _Unpacking)(library)
             scheduler = schedule(backend, threads=threads, strict=True, **options)
             compiled = stack.enter_context(CompiledGraph(graph, scheduler))
-            assert not compiled.placement.decomposed
+            assert not KERNELS.keys() & {remark.op for remark in compiled.placement.decomposed}
             return compiled
 
         yield compile

@@ -1,4 +1,5 @@
 import contextlib
+import re
 import signal
 import time
 from pathlib import Path
@@ -8,10 +9,12 @@ import pytest
 
 from ferrule import ir, runtime
 from ferrule.errors import BackendError, OutOfMemoryError
+from ferrule.ir.dtypes import BY_NAME
 from ferrule.ir.op import OPS
 from ferrule.scheduler.trace import Trace
 from ferrule_cpu import tiers
 from ferrule_cpu.device import CpuDevice
+from ferrule_cpu.lowering import FORMATS, KERNELS
 
 X = ir.input("x", (64, 1024))
 
@@ -68,7 +71,7 @@ def test_a_signal_interrupts_a_run_and_leaves_it_usable(rows):
         signal.signal(signal.SIGALRM, previous)
 
 
-@pytest.mark.parametrize("name", sorted(OPS))
+@pytest.mark.parametrize("name", sorted(KERNELS))
 def test_an_unknown_attribute_is_declined(device, name):
     assert device.declines(ir.Node(OPS[name], [X], {}, [X.type])) is None
     assert "softcap" in device.declines(ir.Node(OPS[name], [X], {"softcap": 1}, [X.type]))
@@ -77,6 +80,14 @@ def test_an_unknown_attribute_is_declined(device, name):
 def test_an_unknown_type_is_declined(device):
     weight = ir.Weight("w", ir.DType("q1", 99, 32, 4, bits=1), (1, 1024), np.zeros(128, np.uint8))
     assert "type q1" in device.declines(ir.matmul(X, ir.constant(weight)).origin)
+
+
+def test_the_listed_formats_are_those_of_the_kernels():
+    header = Path(__file__).parents[2] / "backends/cpu/native/abi.h"
+    numbers = re.findall(r"(?m)^  k(\w+) = (\d+),$", header.read_text())
+    assert {name.lower(): int(id) for name, id in numbers} == {
+        name: BY_NAME[name].gguf_id for name in FORMATS
+    }
 
 
 def test_failures_to_start_or_allocate_are_backend_errors(device, tmp_path):

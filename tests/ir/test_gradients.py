@@ -35,6 +35,13 @@ def test_a_rule_equals_autograd(name, kept):
     assert_equals_autograd(probe, USES[name](probe), kept)
 
 
+@pytest.mark.parametrize("name", ["rms_norm", "glu/clamped"])
+def test_a_composite_needs_no_form_in_torch(name, monkeypatch):
+    monkeypatch.delitem(torch_ops.OPS, name.split("/")[0])
+    probe = Probe(seeded(name))
+    assert_equals_autograd(probe, USES[name](probe))
+
+
 def test_every_op_with_a_gradient_has_a_use():
     """The conformance suite has cases for each use."""
     used = {name: USES[name](Probe(seeded(name))).origin.op.name for name in USES}

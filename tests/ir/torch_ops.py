@@ -5,6 +5,7 @@ import torch
 from torch.nn import functional
 
 from ferrule import ir
+from ferrule.ir.op import several
 
 
 def glu(gate, up, activation):
@@ -94,7 +95,8 @@ OPS = {
     **{f.__name__: f for f in (glu, hadamard, rope, route, span_attention, causal_conv)},
     **{f.__name__: f for f in (delta_net, cross_entropy, gather, reshape)},
     "where": lambda condition, a, b: torch.where(condition != 0, a, b),
-    "cast": lambda x, dtype: x,
+    "less": lambda a, b: (a < b).long(),
+    "cast": lambda x, dtype: x.long() if dtype is ir.I32 else x.double(),
     "reduce_sum": lambda x, axis: x.sum(axis, True),
     "reduce_max": lambda x, axis: x.amax(axis, True),
     "transpose": lambda x, axes: x.permute(axes),
@@ -117,8 +119,20 @@ def wide(array):
 def run(graph, inputs):
     """Every tensor's value."""
     values = {x: wide(inputs[name]) for name, x in graph.inputs.items()}
-    values |= {x: wide(x.origin.values()) for x in graph.constants}
-    for node in graph.nodes:
-        results = OPS[node.op.name](*map(values.get, node.inputs), **node.attrs)
-        values.update(zip(node.outputs, results if node.outputs[1:] else [results], strict=True))
+    _extend(values, graph.nodes)
     return values
+
+
+def _extend(values, nodes):
+    """A composite that is not in `OPS` runs as its decomposition, which cases.py checks."""
+    for node in nodes:
+        for x in node.inputs:
+            if isinstance(x.origin, ir.Weight) and x not in values:
+                values[x] = wide(x.origin.values())
+        if node.op.name in OPS:
+            results = several(OPS[node.op.name](*map(values.get, node.inputs), **node.attrs))
+        else:
+            parts = several(node.op.decompose(*node.inputs, **node.attrs))
+            _extend(values, [new for new in ir.Graph({}, parts).nodes if new.serial > node.serial])
+            results = map(values.get, parts)
+        values.update(zip(node.outputs, results, strict=True))

@@ -11,8 +11,8 @@ from typing import cast
 
 import numpy as np
 
-from ferrule.ir import I32, Array, Node, Weight
-from ferrule.ir.dtypes import WEIGHT_TYPES
+from ferrule.ir import Array, Node, Weight
+from ferrule.ir.dtypes import BY_NAME
 from ferrule.plugin import (
     BackendError,
     Buffer,
@@ -23,11 +23,12 @@ from ferrule.plugin import (
     Program,
 )
 from ferrule_cpu import _native, peaks, system
-from ferrule_cpu.lowering import KERNELS, Lowering, Resident, run_once, words
+from ferrule_cpu.lowering import FORMATS, KERNELS, Lowering, Resident, run_once, words
 from ferrule_cpu.memory import HostBuffer, WeightHeap
 
 _PANEL_ROWS = 32
 _PACK_BYTES = 16 << 20
+_TYPES = {BY_NAME[name] for name in FORMATS}
 
 
 class CpuExecutable:
@@ -102,7 +103,7 @@ class CpuDevice:
             if name not in honoured:
                 return f"its attribute {name} is not implemented"
         for tensor in node.inputs:
-            if tensor.dtype is not I32 and tensor.dtype not in WEIGHT_TYPES:
+            if tensor.dtype not in _TYPES:
                 return f"the type {tensor.dtype} is not implemented"
         return None
 

@@ -46,6 +46,13 @@ KERNELS: dict[str, tuple[str, ...]] = {
 }
 """The ops that this backend runs, with the attributes that it honours, in each kernel's order."""
 
+FORMATS = {
+    *("i32", "f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q2_k", "q3_k", "q4_k"),
+    *("q5_k", "q6_k", "iq4_nl", "iq4_xs", "iq3_s", "iq3_xxs", "iq2_s", "iq2_xs", "iq2_xxs"),
+    *("iq1_s", "iq1_m", "tq1_0", "tq2_0", "mxfp4", "nvfp4"),
+}
+"""The types that `format.cpp` has. Any other is declined, and so decoded to f32."""
+
 _NAMED = {"activation": ACTIVATIONS, "scoring": SCORINGS, "mode": ("mean", "max")}
 
 
