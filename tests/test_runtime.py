@@ -36,11 +36,11 @@ BAD_OPTIONS = {
     "threads": [0, -1, 10**6, 1.5, math.nan, "2", True],
     "gpu_layers": [-1, 1.5, "all", True, math.inf],
     "context": [0, 2**24 + 1],
-    "prefill_chunk": [0, 8193, None],
-    "kv_type": ["q3", None, 16, "q8_0"],  # The heads are too small for blocks of 32.
+    "prefill_chunk": [0, 8193],
+    "kv_type": ["q3", 16, "q8_0"],  # The heads are too small for blocks of 32.
     "strict": ["yes"],
     "deterministic": [2],
-    "progress": [None],
+    "progress": ["no"],
     "quantize": ["q2", "q8_0"],
     "n_ctx": [512],
 }

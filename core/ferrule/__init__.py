@@ -1,4 +1,4 @@
-"""Ferrule runs GGUF language models from Python. Start at `ferrule.runtime.load`."""
+"""Ferrule runs GGUF language models from Python. Start with `from ferrule import runtime`."""
 
 from ferrule.errors import (
     BackendError,
@@ -20,4 +20,7 @@ __all__ = [
     "InputError",
     "ModelError",
     "OutOfMemoryError",
+    "__version__",
 ]
+
+__version__ = "0.1.0"

@@ -16,6 +16,12 @@ class InputError(FerruleError, ValueError):
 class ContextError(InputError):
     """A prompt does not fit the context."""
 
+    def __init__(self, message: str, tokens: int | None = None, context: int | None = None) -> None:
+        super().__init__(message)
+        self.tokens = tokens
+        """In the prompt. One far past the context is not read to its end, so this is a guess."""
+        self.context = context
+
 
 class GraphError(FerruleError, ValueError):
     """A graph breaks a rule of the IR."""

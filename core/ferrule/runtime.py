@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import os
-from typing import Any
+from typing import Unpack
 
 from ferrule.engine.devices import choose_devices
 from ferrule.engine.fit import fit
+from ferrule.engine.info import ModelInfo, TensorInfo
+from ferrule.engine.keywords import CompileKeywords, LoadKeywords
 from ferrule.engine.logprobs import Logprob
 from ferrule.engine.loop import Engine
-from ferrule.engine.model import Model, ModelInfo, TensorInfo
+from ferrule.engine.model import Model
 from ferrule.engine.options import CompileOptions, LoadOptions, parse
 from ferrule.engine.results import Piece, Result, Stats
+from ferrule.engine.stream import Stream
 from ferrule.errors import InputError
 from ferrule.ir import Graph
 from ferrule.media.sound import Sound
@@ -33,6 +36,7 @@ __all__ = [
     "Result",
     "Sound",
     "Stats",
+    "Stream",
     "TensorInfo",
     "ToolCall",
     "ToolCallPiece",
@@ -47,8 +51,13 @@ def devices() -> list[DeviceInfo]:
     return registry.installed().devices()
 
 
-def load(source: str | os.PathLike[str], backend: str = "auto", **options: Any) -> Model:
-    """Loads a GGUF file, a folder of safetensors or a hub name onto a backend or a device id."""
+def load(
+    source: str | os.PathLike[str], backend: str = "auto", **options: Unpack[LoadKeywords]
+) -> Model:
+    """Loads a GGUF file, a folder of safetensors or a hub name onto a backend or a device id.
+
+    The usual options are `context`, `threads`, `gpu_layers`, `kv_type`, `quantize` and `lora`.
+    """
     parsed = parse(LoadOptions, options)
     # First, so that a mistyped backend costs no download.
     chosen = choose_devices(registry.installed(), str(backend), parsed)
@@ -68,9 +77,10 @@ def load(source: str | os.PathLike[str], backend: str = "auto", **options: Any) 
         return Model(checkpoint, engine, fitted.chosen)
 
 
-def compile(graph: Graph, backend: str = "auto", **options: Any) -> CompiledGraph:
-    """Compiles a graph from `ferrule.ir`. Options: `threads`, `strict`, `deterministic` and
-    `unfused`."""
+def compile(
+    graph: Graph, backend: str = "auto", **options: Unpack[CompileKeywords]
+) -> CompiledGraph:
+    """Compiles a graph from `ferrule.ir`."""
     if not isinstance(graph, Graph):
         raise InputError(f"compile takes an ir.Graph, not {type(graph).__name__}.")
     parsed, found = parse(CompileOptions, options), registry.installed()

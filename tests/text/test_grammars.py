@@ -82,6 +82,14 @@ def test_json_may_be_laid_out_but_not_padded_without_end(indent):
     assert not family("plain").allows(text.replace("{", "{" + " " * 50), json_schema=TREE)
 
 
+def test_only_a_tagged_union_keeps_its_branches_to_their_keys():
+    tagged = {"$defs": PETS, "oneOf": [{"$ref": "#/$defs/cat"}, {"$ref": "#/$defs/dog"}]}
+    assert family("plain").allows('{"is":"dog"}', json_schema=tagged)
+    assert not family("plain").allows('{"is":"dog","more":1}', json_schema=tagged)
+    with pytest.raises(InputError, match="may overlap"):
+        family("plain").start(json_schema={"oneOf": [PETS["cat"], PETS["cat"]]})
+
+
 def test_a_listed_key_cannot_be_repeated_in_escapes():
     schema = {"properties": {"a": {"type": "null"}}, "additionalProperties": True}
     assert family("plain").allows('{"a":null,"b":1}', json_schema=schema)

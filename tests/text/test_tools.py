@@ -135,6 +135,7 @@ def test_tagged_arguments_refuse_a_schema_that_ties_them_together():
         ({"tools": [{"type": "web_search"}]}, r"tools\[0\] must be a function"),
         ({"tools": [{"name": "a b"}]}, "name"),
         ({"tools": [{"name": "f", "input_schema": {}}]}, "input_schema"),
+        ({"tools": [{"name": "f", "paramters": {"properties": {}}}]}, "paramters"),
         ({"tools": [{"name": "f", "parameters": {"type": "string"}}]}, "parameters"),
         ({"tools": [FIND, FIND]}, "two tools"),
         ({"tools": TOOLS, "tool_choice": "lose"}, "tool_choice"),

@@ -280,7 +280,7 @@ def test_two_runs_do_not_share_an_output(model, out):
         ({"rank": 0}, "rank must be"),
         ({"val_split": 1}, "val_split must be"),
         ({"betas": (0.9, 1)}, "betas must be"),
-        ({"betas": None}, "betas must be"),
+        ({"betas": 0.9}, "betas must be"),
         ({"targets": "attn_q"}, "targets must be a list"),
         ({"optimizer": "adam"}, "one of adamw"),
         ({"min_lr": 1e-5}, "needs schedule='cosine'"),

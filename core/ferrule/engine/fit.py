@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from ferrule.engine.adapted import with_adapters
@@ -90,7 +89,7 @@ def fit(devices: Devices, checkpoint: Checkpoint, options: LoadOptions) -> Fit:
 
             choice, needs = Search(survey, step).run()
         survey.settle(choice.split)
-        chosen = MappingProxyType(_changes(asked, choice, bool(devices.shares)))
+        chosen = _changes(asked, choice, bool(devices.shares))
         return Fit(survey, choice, chosen, _problem(survey, choice, needs))
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from functools import partial
 from typing import TypeVar
 
@@ -78,7 +78,8 @@ class Engine:
         checked = []
         for token in ids:
             if not isinstance(token, int | np.integer) or isinstance(token, bool):
-                raise InputError(f"{what} has {token!r:.40}, which is not a token id.")
+                hint = " Messages go to chat()." * isinstance(token, Mapping)
+                raise InputError(f"{what} has {token!r:.40}, which is not a token id.{hint}")
             if not 0 <= token < self.vocabulary:
                 raise InputError(
                     f"{what} has token id {token}, outside this model's 0 to {self.vocabulary - 1}."
@@ -94,7 +95,9 @@ class Engine:
         if len(prompt) > self.context:
             raise ContextError(
                 f"The prompt has {len(prompt):,} tokens and the context holds {self.context:,}. "
-                "Shorten it, or load the model with a larger context."
+                "Shorten it, or load the model with a larger context.",
+                len(prompt),
+                self.context,
             )
         if not len(prompt):
             raise InputError("The prompt is empty: the model needs at least one token.")
@@ -149,7 +152,7 @@ class Engine:
 
     def stream(self, request: Request) -> Generator[Piece, None, None]:
         def ready() -> bool:
-            return request.ready
+            return request.ready or request.cancelled
 
         request.streams = True
         try:
@@ -157,6 +160,8 @@ class Engine:
             while True:
                 while not ready():
                     self.turns.unless(ready, self.batcher.step)
+                if request.cancelled:
+                    return
                 if request.error and not request.cuts:
                     raise request.error
                 yield (piece := request.piece())

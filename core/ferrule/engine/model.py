@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self, overload
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, Unpack, overload
 
 import numpy as np
 
+from ferrule.engine.info import ModelInfo, describe
 from ferrule.engine.intake import Intake, Messages, Prompt
+from ferrule.engine.keywords import ChatKeywords, GenerationKeywords, SpeechKeywords
 from ferrule.engine.loop import Engine
 from ferrule.engine.options import Scales
 from ferrule.engine.pictured import stretches_of
 from ferrule.engine.pooling import pooling, unit
 from ferrule.engine.request import Request
 from ferrule.engine.results import Piece, Result
+from ferrule.engine.stream import Stream
 from ferrule.errors import ContextError, InputError, ModelError
 from ferrule.ir import Array
 from ferrule.media.sound import Sound, SoundSource
@@ -28,32 +31,12 @@ if TYPE_CHECKING:
     from ferrule.engine.saved import SavedStates
 
 
-@dataclass(frozen=True)
-class TensorInfo:
-    shape: tuple[int, ...]
-    """In NumPy's order: a matrix is (output rows, input columns)."""
-    type: str
-    nbytes: int
-
-
-@dataclass(frozen=True)
-class ModelInfo:
-    path: Path
-    architecture: str
-    file_type: str
-    context: int
-    vocabulary: int
-    metadata: Mapping[str, Any] = field(repr=False)
-    tensors: Mapping[str, TensorInfo] = field(repr=False)
-    adapters: tuple[tuple[Path, float], ...] = ()
-    """Each one's path and the scale that it was loaded with. Its place here is its id."""
-    modalities: tuple[str, ...] = ("text",)
-    """What a chat's messages may hold: also "image", if it has a projector."""
-
-
 class Model:
     """Made by `runtime.load`. Threads may share one: their requests run as one batch."""
 
+    info: ModelInfo
+    fitted: Mapping[str, Any]
+    """The load options that were chosen to fit the free memory. Empty if none had to be."""
     voices: tuple[str, ...] = ()
     """The names of those that a speech model comes with. The first is the default."""
 
@@ -61,22 +44,12 @@ class Model:
         self._engine = engine
         self._checkpoint: Checkpoint | None = checkpoint
         self.fitted = fitted
-        """The load options that were chosen to fit the free memory. Empty if none had to be."""
         self._saved: SavedStates | None = None
         self._intake = Intake(checkpoint, engine)
-        self.info = ModelInfo(
-            checkpoint.path,
-            checkpoint.metadata["general.architecture"],
-            checkpoint.file_type,
-            engine.context,
-            engine.vocabulary,
-            checkpoint.metadata,
-            {
-                name: TensorInfo(w.shape, w.dtype.name, w.nbytes)
-                for name, w in checkpoint.tensors.items()
-            },
-            tuple((adapter.path, adapter.scale) for adapter in engine.roster.adapters),
-            ("text", "image") if self._intake.sees else ("text",),
+        self.info = replace(
+            describe(checkpoint, engine.context, engine.vocabulary),
+            adapters=tuple((adapter.path, adapter.scale) for adapter in engine.roster.adapters),
+            modalities=("text", "image") if self._intake.sees else ("text",),
         )
 
     @property
@@ -91,68 +64,97 @@ class Model:
 
     @overload
     def generate(
-        self, prompt: Prompt, *, stream: Literal[False] = False, **options: Any
+        self,
+        prompt: Prompt,
+        *,
+        stream: Literal[False] = False,
+        **options: Unpack[GenerationKeywords],
     ) -> Result: ...
     @overload
     def generate(
-        self, prompt: Prompt, *, stream: Literal[True], **options: Any
-    ) -> Iterator[Piece]: ...
+        self, prompt: Prompt, *, stream: Literal[True], **options: Unpack[GenerationKeywords]
+    ) -> Stream[Piece]: ...
+    @overload
+    def generate(
+        self, prompt: Prompt, *, stream: bool, **options: Unpack[GenerationKeywords]
+    ) -> Result | Stream[Piece]: ...
     def generate(
         self, prompt: Prompt, *, stream: bool = False, **options: Any
-    ) -> Result | Iterator[Piece]:
-        """Continues a text or a list of token ids, with no chat template."""
+    ) -> Result | Stream[Piece]:
+        """Continues a text or a list of token ids, with no chat template.
+
+        The usual options are `max_tokens`, `temperature`, `seed`, `stop` and `json_schema`.
+        """
         return self._answer(self._intake.request(prompt, self._intake.options(options)), stream)
 
     @overload
     def chat(
-        self, messages: Messages, *, stream: Literal[False] = False, **options: Any
+        self, messages: Messages, *, stream: Literal[False] = False, **options: Unpack[ChatKeywords]
     ) -> Result: ...
     @overload
     def chat(
-        self, messages: Messages, *, stream: Literal[True], **options: Any
-    ) -> Iterator[Piece]: ...
+        self, messages: Messages, *, stream: Literal[True], **options: Unpack[ChatKeywords]
+    ) -> Stream[Piece]: ...
+    @overload
     def chat(
-        self, messages: Messages, *, stream: bool = False, **options: Any
-    ) -> Result | Iterator[Piece]:
-        """Answers a conversation, laid out by the model's own chat template."""
-        variables = options.pop("template_variables", None)
+        self, messages: Messages, *, stream: bool, **options: Unpack[ChatKeywords]
+    ) -> Result | Stream[Piece]: ...
+    def chat(
+        self,
+        messages: Messages,
+        *,
+        stream: bool = False,
+        template_variables: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> Result | Stream[Piece]:
+        """Answers a conversation, laid out by the model's own chat template.
+
+        It takes the options of `generate`, with `tools` among them.
+        """
         parsed = self._intake.options(options)
-        prompt = self._intake.chat_prompt(messages, variables, parsed.tools)
+        prompt = self._intake.chat_prompt(messages, template_variables, parsed.tools)
         return self._answer(self._intake.request(prompt, parsed, chat=True), stream)
 
-    def generate_batch(self, prompts: Sequence[Prompt], **options: Any) -> list[Result]:
+    def generate_batch(
+        self, prompts: Sequence[Prompt], **options: Unpack[GenerationKeywords]
+    ) -> list[Result]:
         """Continues several prompts together, which is faster than one by one."""
         if isinstance(prompts, str) or not np.iterable(prompts):
             raise InputError("generate_batch takes a list of prompts; for one, use generate.")
-        parsed = self._intake.options(options)
-        return self._engine.complete([self._intake.request(prompt, parsed) for prompt in prompts])
+        parsed, requests = self._intake.options(options), []
+        for index, prompt in enumerate(prompts):
+            with _naming(f"prompts[{index}]"):
+                ids = self._intake.encoded(prompt)
+            requests.append(self._intake.request(ids, parsed))
+        return self._engine.complete(requests)
 
     @overload
     def speak(
-        self,
-        text: str,
-        *,
-        voice: SoundSource | None = None,
-        stream: Literal[False] = False,
-        **options: Any,
+        self, text: str, *, stream: Literal[False] = False, **options: Unpack[SpeechKeywords]
     ) -> Sound: ...
     @overload
     def speak(
-        self, text: str, *, voice: SoundSource | None = None, stream: Literal[True], **options: Any
-    ) -> Iterator[Sound]: ...
+        self, text: str, *, stream: Literal[True], **options: Unpack[SpeechKeywords]
+    ) -> Stream[Sound]: ...
+    @overload
+    def speak(
+        self, text: str, *, stream: bool, **options: Unpack[SpeechKeywords]
+    ) -> Sound | Stream[Sound]: ...
     def speak(
         self, text: str, *, voice: SoundSource | None = None, stream: bool = False, **options: Any
-    ) -> Sound | Iterator[Sound]:
+    ) -> Sound | Stream[Sound]:
         """Says a text, if it is a speech model. `voice` is one of `voices`, or a recording."""
-        return self._speak(text, voice, stream, options)
+        said = self._speak(text, voice, stream, options)
+        return said if isinstance(said, Sound) else Stream(said)
 
     def tokenize(
         self, text: str, add_special: bool = True, parse_special: bool = True
     ) -> list[int]:
+        """`add_special` adds any start token, and `parse_special` reads markers as their tokens."""
         return self._intake.tokenizer.encode(text, add_special, parse_special)
 
     def detokenize(self, ids: Sequence[int]) -> str:
-        """Many models score more ids than they have tokens. Those ids have no text."""
+        """The text of these ids, markers included. Ids that are scored but no token give none."""
         padding = range(self._intake.tokenizer.size, self.info.vocabulary)
         if padding and np.iterable(ids):
             ids = [t for t in ids if not (isinstance(t, int | np.integer) and int(t) in padding)]
@@ -182,11 +184,15 @@ class Model:
                 raise InputError(f"texts[{index}] carries a picture, and embed takes only text.")
             try:
                 encoded.append(self._intake.encoded(text))
-            except ContextError:
+            except ContextError as error:
                 raise ContextError(
                     f"texts[{index}] is longer than the context of {engine.context:,} tokens. "
-                    "Split it into shorter ones."
+                    "Split it into shorter ones.",
+                    error.tokens,
+                    error.context,
                 ) from None
+            except InputError as error:
+                raise InputError(f"texts[{index}]: {error}") from None
         pool = pooling(metadata, engine.causal)
 
         def checked(rows: Array) -> Array:
@@ -221,6 +227,12 @@ class Model:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def __repr__(self) -> str:
+        return f"<Model {self.info.path} ({self.info.architecture}, {self.info.file_type})>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("A model cannot be pickled or copied. Load it in each process.")
+
     def _saved_states(self) -> SavedStates:
         from ferrule.engine.saved import SavedStates  # Most programs need none.
 
@@ -233,11 +245,22 @@ class Model:
 
     def _speak(
         self, text: str, voice: SoundSource | None, stream: bool, given: Mapping[str, Any]
-    ) -> Sound | Iterator[Sound]:
+    ) -> Sound | Generator[Sound, None, None]:
         raise ModelError(
             f"{self.info.path} is a text model ({self.info.architecture}), and cannot speak. Use a "
             "speech model, such as pocket-tts."
         )
 
-    def _answer(self, request: Request, stream: bool) -> Result | Iterator[Piece]:
-        return self._engine.stream(request) if stream else self._engine.complete([request])[0]
+    def _answer(self, request: Request, stream: bool) -> Result | Stream[Piece]:
+        if stream:
+            return Stream(self._engine.stream(request), request.cancel)
+        return self._engine.complete([request])[0]
+
+
+@contextlib.contextmanager
+def _naming(item: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        error.args = (f"{item}: {error}",)
+        raise

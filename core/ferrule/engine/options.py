@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from numbers import Integral
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -18,6 +18,9 @@ from ferrule.ir.dtypes import WRITABLE
 from ferrule.ir.tensor import OPS
 from ferrule.plugin import DeviceOptions
 from ferrule.text import ReplyOptions
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
 
 MAX_THREADS = 1024
 MAX_CONTEXT = 1 << 24
@@ -222,19 +225,29 @@ class GenerationOptions(ReplyOptions):
         object.__setattr__(self, "lora", adapter_scales(self.lora))
 
 
-Options = TypeVar("Options", bound=CompileOptions | GenerationOptions)
+Options = TypeVar("Options", bound="DataclassInstance")
 
 
 def parse(kind: type[Options], given: Mapping[str, Any]) -> Options:
-    known = [field.name for field in fields(kind)]
-    for name in given.keys() - known:
-        raise InputError(f"There is no option {name!r} here. The options are: {', '.join(known)}.")
-    return kind(**given)
+    """None stands for an option's default."""
+    refuse_unknown(given, [field.name for field in fields(kind)])
+    return kind(**{name: value for name, value in given.items() if value is not None})
+
+
+def refuse_unknown(given: Mapping[str, Any], known: Sequence[str]) -> None:
+    for name in sorted(given.keys() - known):
+        import difflib
+
+        near = "".join(f" Did you mean {x}?" for x in difflib.get_close_matches(name, known, 1))
+        raise InputError(
+            f"There is no option {name!r} here.{near} The options are: {', '.join(known)}."
+        )
 
 
 def generation_options(given: Mapping[str, Any], mode: str, vocabulary: int) -> GenerationOptions:
     """A filter that the sampling mode skips is off by default, and may not be asked for."""
-    options = parse(GenerationOptions, {**_SKIPPED[mode], **given})
+    unset = {name: off for name, off in _SKIPPED[mode].items() if given.get(name) is None}
+    options = parse(GenerationOptions, {**given, **unset})
     for name, neutral in _SKIPPED[mode].items():
         value = getattr(options, name)
         if value != neutral and not (name == "top_k" and value >= vocabulary):

@@ -105,6 +105,9 @@ class Request:
         """Whether it has nothing to read but what its last step gave."""
         return bool(self.seat and self.seat.replying)
 
+    def cancel(self) -> None:
+        self.cancelled = True
+
     def sit(self, seat: Seat) -> None:
         self.seat = seat
         if self._cached_tokens is None:
@@ -161,7 +164,7 @@ class Request:
         (delta, token), self._shown, skip = self._shown, end, self._prompt_tokens
         text, reasoning, calls = _joined(self._deltas[delta : end[0]])
         logprobs = self._logprobs[token - skip : end[1] - skip]
-        return Piece(text, result, reasoning, calls, self.ids[token : end[1]], logprobs)
+        return Piece(text, result, reasoning, [*calls], self.ids[token : end[1]], logprobs)
 
     def _pass_picture(self) -> int:
         """A picture's rows are given, so they are certain. Says how many came next to be scored."""

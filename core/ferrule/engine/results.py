@@ -13,6 +13,8 @@ FinishReason = Literal["stop", "length", "tool_calls"]
 
 @dataclass(frozen=True)
 class Stats:
+    """What a request cost."""
+
     prompt_tokens: int
     prompt_seconds: float
     """Up to and including the choice of the first token."""
@@ -26,6 +28,8 @@ class Stats:
 
 @dataclass(frozen=True)
 class Result:
+    """A finished reply."""
+
     text: str
     tokens: list[int]
     """All that were generated, those of a stop string too, but not an end-of-turn token."""
@@ -37,6 +41,7 @@ class Result:
     tool_calls: list[ToolCall] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)
     prompt: list[int] = field(default_factory=list, repr=False)
+    """Its token ids."""
     prompt_logprobs: list[Logprob] = field(default_factory=list, repr=False)
     """Of every token of the prompt but the first."""
 
@@ -49,6 +54,6 @@ class Piece:
     result: Result | None = None
     """On the last piece only."""
     reasoning: str = ""
-    tool_calls: tuple[ToolCallPiece, ...] = ()
+    tool_calls: list[ToolCallPiece] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)

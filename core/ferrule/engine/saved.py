@@ -240,7 +240,7 @@ def _reserved(sequence: Tokens, pages: Pages, length: int) -> list[int]:
 def _path(path: object) -> Path:
     if not isinstance(path, str | os.PathLike) or "\0" in str(path) or not Path(path).name:
         raise InputError(f"The path must name a file, not {path!r:.80}.")
-    return Path(path).expanduser()
+    return Path(os.path.expanduser(path))  # noqa: PTH111  # Path's raises for an unknown user.
 
 
 def _is_other_file(path: Path) -> bool:

@@ -54,6 +54,8 @@ def _laid(shown: Sequence[Shown], gallery: Gallery, context: int | None) -> Iter
             which = "first picture takes" if number == 1 else f"first {number} pictures take"
             raise ContextError(
                 f"The prompt's {which} {rows:,} tokens, and the context holds {context:,}. Show "
-                "fewer pictures, or load the model with a larger context."
+                "fewer pictures, or load the model with a larger context.",
+                rows,
+                context,
             )
         yield gallery.encoding(picture), layout

@@ -34,7 +34,10 @@ def json_object(value: object, name: str, limit: int = MAX_SIZE) -> dict[str, An
         except ValueError as error:
             raise InputError(f"{name} is not valid JSON: {error}.") from None
     if not isinstance(value, Mapping):
-        raise InputError(f"{name} must be a dict or the text of a JSON object, not {value!r:.80}.")
+        hint = " Give its model_json_schema()." * hasattr(value, "model_json_schema")
+        raise InputError(
+            f"{name} must be a dict or the text of a JSON object, not {value!r:.80}.{hint}"
+        )
     copy: dict[str, Any] = json_copy(value, name, limit)
     return copy
 

@@ -191,7 +191,9 @@ class Tokenizer:
                     guess = max(count, count * sum(map(len, texts)) // max(read, 1))
                     raise ContextError(
                         f"The prompt has about {guess:,} tokens, well over the {context:,} that "
-                        "the context holds. Shorten it, or load the model with a larger context."
+                        "the context holds. Shorten it, or load the model with a larger context.",
+                        guess,
+                        context,
                     )
 
     def _encode_sliced(self, text: str, first: bool) -> list[int]:

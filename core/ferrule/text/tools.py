@@ -41,8 +41,11 @@ def _function(tool: Any, where: str) -> dict[str, Any]:
         raise InputError(
             f'{where} needs a "name" of 1 to 128 letters, digits and _.:/-, not {name!r:.80}.'
         )
-    for other in function.keys() & {"input_schema", "inputSchema"}:
-        raise InputError(f'{where} has "{other}". Give the schema as "parameters".')
+    # Without its schema, a tool would quietly take no arguments.
+    for key, value in function.items():
+        stray = "parameters" not in function and isinstance(value, dict) and "properties" in value
+        if stray or key in ("input_schema", "inputSchema"):
+            raise InputError(f'{where} has "{key:.80}". Give the schema as "parameters".')
     if not isinstance(function.setdefault("description", ""), str):
         raise InputError(f'{where} has a "description" that is not a string.')
     schema = function.setdefault("parameters", {"type": "object", "properties": {}})

@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from ferrule.engine import check
-from ferrule.engine.options import MAX_CONTEXT, LoadOptions
+from ferrule.engine.options import MAX_CONTEXT, LoadOptions, parse, refuse_unknown
 from ferrule.errors import InputError
 from ferrule.train.recipe import OPTIMIZERS, Recipe
 
@@ -111,12 +111,10 @@ class TrainingOptions:
 
 def split_options(given: Mapping[str, Any]) -> tuple[TrainingOptions, LoadOptions]:
     own = [field.name for field in fields(TrainingOptions)]
-    for name in sorted(given.keys() - {*own, *LOAD_OPTIONS}):
-        known = ", ".join([*own, *LOAD_OPTIONS])
-        raise InputError(f"There is no option {name!r} here. The options are: {known}.")
+    refuse_unknown(given, [*own, *LOAD_OPTIONS])
     return (
-        TrainingOptions(**{name: given[name] for name in own if name in given}),
-        LoadOptions(**{name: given[name] for name in LOAD_OPTIONS if name in given}),
+        parse(TrainingOptions, {name: given.get(name) for name in own}),
+        parse(LoadOptions, {name: given.get(name) for name in LOAD_OPTIONS}),
     )
 
 

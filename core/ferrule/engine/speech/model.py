@@ -7,15 +7,16 @@ import os
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from types import MappingProxyType
 from typing import Any, NoReturn
 
 import numpy as np
 
 from ferrule.engine import check
+from ferrule.engine.info import describe
 from ferrule.engine.intake import Intake
 from ferrule.engine.loop import Engine
-from ferrule.engine.model import Model, ModelInfo, TensorInfo
+from ferrule.engine.model import Model
+from ferrule.engine.options import parse
 from ferrule.engine.speech.parts import CONTEXT, Parts
 from ferrule.engine.speech.script import Script
 from ferrule.engine.speech.speaker import Speaker
@@ -49,19 +50,8 @@ class SpeechModel(Model):
         self._clones = parts.encoder is not None
         self._checkpoint = self._saved = None
         self.voices = tuple(parts.voices)
-        self.fitted = MappingProxyType({})
-        self.info = ModelInfo(
-            checkpoint.path,
-            checkpoint.metadata["general.architecture"],
-            checkpoint.file_type,
-            CONTEXT,
-            parts.backbone.vocabulary,
-            checkpoint.metadata,
-            {
-                name: TensorInfo(w.shape, w.dtype.name, w.nbytes)
-                for name, w in checkpoint.tensors.items()
-            },
-        )
+        self.fitted = {}
+        self.info = describe(checkpoint, CONTEXT, parts.backbone.vocabulary)
 
     @property
     def placement(self) -> Placement:
@@ -86,9 +76,7 @@ class SpeechModel(Model):
         self, text: str, voice: SoundSource | None, stream: bool, given: Mapping[str, Any]
     ) -> Sound | Generator[Sound, None, None]:
         """All is checked here, so that a stream fails when it is asked for."""
-        for name in given.keys() - {"temperature", "seed"}:
-            raise InputError(f"speak has no option {name!r}. Its options are: temperature, seed.")
-        options, lines = SpeechOptions(**given), self._script.lines(text)
+        options, lines = parse(SpeechOptions, given), self._script.lines(text)
         self._check()
         frames = self._speaker.frames(lines, self._voice(voice), options.temperature, options.seed)
         return _pieces(frames) if stream else Sound(np.concatenate(list(frames)), SAMPLE_RATE)

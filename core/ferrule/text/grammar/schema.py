@@ -6,6 +6,7 @@ given a copy that holds only what is known to be enforced, and anything else is 
 
 import json
 from typing import Any
+from urllib.parse import unquote
 
 from ferrule.errors import InputError
 from ferrule.text.documents import dumps, follow
@@ -19,6 +20,7 @@ from ferrule.text.grammar.unfolding import (
     SINGLES,
     unfolded_size,
 )
+from ferrule.text.grammar.unions import is_tagged
 
 MAX_PROPERTIES = 1_000
 MAX_ITEMS = 10_000
@@ -68,6 +70,14 @@ class _Checker:
             target = follow(node["$ref"], copy)
             if id(target) not in checked and not isinstance(target, bool):
                 raise self._refusal(where, f'"$ref" is {given!r:.80}, no schema in this document')
+        pointed_into = any("/oneOf/" in unquote(node["$ref"]) for node, _ in self._references)
+        for node in (node for node in self._nodes if "oneOf" in node):
+            if not pointed_into and "anyOf" not in node and is_tagged(node["oneOf"], copy):
+                node["anyOf"] = node.pop("oneOf")
+            for index, branch in enumerate(node.get("oneOf", ())):
+                # Behind another keyword a reference is looked into, and seen not to overlap.
+                if isinstance(branch, dict) and [*branch] == ["$ref"]:
+                    node["oneOf"][index] = {"type": _TYPES, "allOf": [branch]}
         if (size := unfolded_size(copy)) is None:
             raise self._refusal("#", f"its references could lead more than {MAX_CHAIN} levels deep")
         self._tally.add("parts with references and counted items written out", size)
@@ -110,10 +120,6 @@ class _Checker:
         node |= inclusive(node)
         if "$ref" in node:
             self._references.append((node, where))
-        for index, branch in enumerate(node.get("oneOf", ())):
-            # Behind another keyword a reference is looked into, and can be seen not to overlap.
-            if isinstance(branch, dict) and [*branch] == ["$ref"]:
-                node["oneOf"][index] = {"type": _TYPES, "allOf": [branch]}
         if node.get("minProperties", 0) > len(set(node.get("required", ()))) + 1:
             raise self._refusal(where, '"minProperties" could be met by repeating a key')
         return node
