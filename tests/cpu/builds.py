@@ -5,8 +5,11 @@ import os
 import re
 import subprocess
 import sys
+import sysconfig
 from importlib.metadata import distribution
 from pathlib import Path
+
+import nanobind
 
 ROOT = Path(__file__).parents[2]
 NATIVE = ROOT / "backends/cpu/native"
@@ -17,6 +20,10 @@ EMULATED = ("avx512", "avxvnni")
 
 _SHIM = Path(__file__).with_name("emulated")
 _LIBRARY = ("-shared", "-fPIC", "-fvisibility=hidden", "-Wno-psabi", "-Wno-ignored-attributes")
+_SANITIZERS = {
+    "address": ("libasan.so", ["-Og", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]),
+    "thread": ("libtsan.so", ["-Og", "-fsanitize=thread"]),
+}
 
 
 def shipped_flags() -> tuple[list[str], dict[str, list[str]]]:
@@ -35,8 +42,32 @@ def emulated(tier: str) -> Path:
     return _library(tier, "-Og", "-DSIMDE_NO_INLINE", f"-I{_SHIM}", f"-isystem{simde}")
 
 
-def sanitized() -> Path:
-    return _library("portable", "-Og", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
+def sanitized(sanitizer: str = "address") -> Path:
+    return _library("portable", *_SANITIZERS[sanitizer][1])
+
+
+def sanitized_executor(sanitizer: str) -> Path:
+    """The extension module, with its thread pool."""
+    home = Path(nanobind.__file__).parent
+    includes = sysconfig.get_path("include"), home / "include", home / "ext/robin_map/include"
+    flags = *_SANITIZERS[sanitizer][1], "-fno-strict-aliasing", *(f"-isystem{x}" for x in includes)
+    sources = [NATIVE / f"{name}.cpp" for name in ("module", "executor", "pool")]
+    return _build(
+        "_native.so", [COMPILER, *_LIBRARY, *flags], [*sources, home / "src/nb_combined.cpp"]
+    )
+
+
+def sanitizer_environment(sanitizer: str = "address") -> dict[str, str]:
+    """Python is built without it, so its runtime must be loaded first."""
+    paths = (
+        subprocess.check_output([COMPILER, f"-print-file-name={name}"], text=True).strip()
+        for name in (_SANITIZERS[sanitizer][0], "libstdc++.so")
+    )
+    return {
+        "LD_PRELOAD": " ".join(paths),
+        "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1:quarantine_size_mb=16",
+        "TSAN_OPTIONS": "halt_on_error=1:allocator_may_return_null=1",
+    }
 
 
 def proxy() -> Path:

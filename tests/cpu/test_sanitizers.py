@@ -5,18 +5,10 @@ import pytest
 from tests.cpu import builds
 
 
-def runtime_library(name):
-    command = [builds.COMPILER, f"-print-file-name={name}"]
-    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
-
-
 @pytest.mark.slow
 def test_kernels_under_address_and_undefined_behaviour_sanitizers():
     """Tensors lie in mapped memory, so this guards the stack, the heap and arithmetic."""
-    preload = " ".join(map(runtime_library, ("libasan.so", "libstdc++.so")))
-    builds.assert_kernels_pass(
-        builds.sanitized(), LD_PRELOAD=preload, ASAN_OPTIONS="detect_leaks=0"
-    )
+    builds.assert_kernels_pass(builds.sanitized(), **builds.sanitizer_environment())
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""Opens damaged copies of a stored file: python -m tests.release.mutations KIND COUNT [SEED]
+"""Damages a stored file, or a reply: python -m tests.release.mutations KIND COUNT [SEED]
 
 Each must end in a result or a FerruleError, within the caps. It is a process of its own, so that
 its peak memory is theirs, and a crash names the copy.
@@ -16,16 +16,24 @@ import tempfile
 import time
 import warnings
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import gguf
+import numpy as np
 
 from ferrule import FerruleError, runtime
+from ferrule.weights.checkpoint import digest_of
+from ferrule.weights.gguf_file import open_gguf
+from ferrule.weights.gguf_writer import write_weights
 from tests.release.samples import ADAPTER, MODEL, STATES, STORED, answer, finetune, loaded
+from tests.text.families import FAMILIES
+from tests.text.test_parsing import CALLS, TOOLS, in_chunks, reply_text
 
 MOST_SECONDS, MOST_GROWTH = 5, 256 << 20
 _NUMBERS = 0, 1, 2, 3, 31, 33, 255, 1 << 16, (1 << 24) - 1, (1 << 31) - 1, 1 << 31, (1 << 32) - 1
 _VALUES = None, True, -1, 0, 1 << 40, 10**30, 0.5, float("nan"), "", "x", [], [[]], [-1], {}
+_TEXTS = "[" * 5000, '{"a":' * 2000, "9" * 5000, "1e999", "NaN", '"\\ud800"', "\\", "\0"
 
 
 def changed_bytes(data, draw, places):
@@ -90,32 +98,64 @@ def changed_zip(path, draw):
     return file.getvalue()
 
 
+def write_changed_checkpoint(source, path, draw):
+    """Likewise mostly with a sound digest."""
+    if draw.random() < 0.3:
+        return path.write_bytes(changed_gguf(source, draw))
+    opened = open_gguf(source)
+    run, state = opened.metadata["checkpoint.run"], dict(opened.tensors)
+    if draw.random() < 0.6:
+        run = json.dumps(changed_json(json.loads(run), draw))
+    else:
+        one, other = state.pop(draw.choice([*state])), draw.choice([*state.values()])
+        noise = np.frombuffer(draw.randbytes(one.nbytes), np.uint8)
+        changes = replace(other, name=one.name), replace(one, storage=noise, offset=0), other
+        changed = draw.choice(changes)
+        state[changed.name] = changed
+    seal = {"checkpoint.run": run, "checkpoint.sha256": digest_of(run, state)}
+    write_weights(path, {**opened.metadata, **seal}, state.values())
+
+
 def model(path, draw):
     path.write_bytes(changed_gguf(MODEL, draw))
-    with runtime.load(path, "cpu", threads=1) as opened:
+    with runtime.load(path, "cpu", threads=2) as opened:
         answer(opened, "Hi")
 
 
 def adapter(path, draw):
     path.write_bytes(changed_gguf(ADAPTER, draw))
-    with loaded(lora=path) as opened:
+    with loaded(lora=path, threads=2) as opened:
         answer(opened, "Hi")
 
 
 def state(path, draw):
     name = draw.choice([*STATES])
     path.write_bytes(changed_zip(STORED / f"{name}.zip", draw))
-    with loaded(**STATES[name][0]) as opened:
+    with loaded(**STATES[name][0], threads=2) as opened:
         opened.generate(opened.restore_state(path), max_tokens=2)
 
 
 def checkpoint(path, draw):
     source = STORED / "checkpoint-1-adamw_q8_0.checkpoint"
-    path.with_suffix(".checkpoint").write_bytes(changed_gguf(source, draw))
-    finetune(path, "adamw_q8_0", 4, resume=True)
+    write_changed_checkpoint(source, path.with_suffix(".checkpoint"), draw)
+    finetune(path, "adamw_q8_0", 4, resume=True, threads=2)
 
 
-KINDS = {each.__name__: each for each in (model, adapter, state, checkpoint)}
+def reply(path, draw):
+    """A turn with tool calls, in each family's syntax, that arrives in pieces of any length."""
+    name = draw.choice([*FAMILIES])
+    text = reply_text(name, "", CALLS[:1] if name in ("llama", "harmony") else CALLS)
+    for _ in range(draw.choice([1, 2, 4])):
+        at, other = sorted(draw.choices(range(len(text) + 1), k=2))
+        stutter = text[at : at + draw.choice([1, 2, 12])] * draw.choice([2, 3000])
+        inserted = draw.choice(["", stutter, text[other:], draw.choice(_TEXTS)])
+        text = text[:at] + inserted + text[draw.choice([at, other]) :]
+    size = draw.choice([1, 5, 1000])
+    pieces = [text[at : at + size] for at in range(0, len(text), size)]
+    in_chunks(name, pieces, tools=TOOLS)(range(len(pieces)))
+
+
+KINDS = {each.__name__: each for each in (model, adapter, state, checkpoint, reply)}
 
 
 def peak():
@@ -123,7 +163,8 @@ def peak():
     return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
 
 
-def main(kind, count, first="0"):
+def main(kind, count, first="0", slack=1):
+    """`slack` multiplies the caps, for a sanitizer."""
     warnings.simplefilter("ignore")
     with loaded() as sound:
         answer(sound, "Hi")
@@ -135,8 +176,8 @@ def main(kind, count, first="0"):
             with contextlib.suppress(FerruleError):
                 KINDS[kind](Path(scratch, f"{seed}.gguf"), random.Random(seed))
                 opened += 1
-            assert time.process_time() - started < MOST_SECONDS
-            assert peak() - usual < MOST_GROWTH
+            assert time.process_time() - started < slack * MOST_SECONDS
+            assert peak() - usual < slack * MOST_GROWTH
     print(opened)
 
 

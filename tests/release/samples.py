@@ -41,7 +41,7 @@ STATES = {
 def loaded(**options):
     with (
         mock.patch.object(projectors, "find_projector", lambda name: Dots),
-        runtime.load(MODEL, "cpu", threads=1, **options) as model,
+        runtime.load(MODEL, "cpu", **{"threads": 1} | options) as model,
     ):
         model._intake.use_template("{{ messages[0].content }}")
         yield model

@@ -6,6 +6,7 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass
 from datetime import datetime
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -76,6 +77,33 @@ def read_snapshot(path: Path) -> Snapshot:
         raise damaged from error
     if not isinstance(run, str) or metadata.get("checkpoint.sha256") != digest_of(run, state):
         raise damaged
-    found = json.loads(run)
-    started, history = datetime.fromisoformat(found["started"]), found["history"]
-    return Snapshot(found["identity"], started, found["steps"], [Step(*r) for r in history], state)
+    try:  # Another program may have written it, with a digest that fits.
+        return _parsed(json.loads(run), state)
+    except (ValueError, RecursionError) as error:
+        raise damaged from error
+
+
+def _parsed(run: object, state: Mapping[str, Weight]) -> Snapshot:
+    match run:
+        case {
+            "identity": {
+                "model": str(),
+                "model_name": str(),
+                "data": str(),
+                "options": dict(),
+                "shaping": dict(),
+            } as identity,
+            "started": str(started),
+            "steps": int(steps),
+            "history": list(rows),
+        }:
+            history = [_step(number, row) for number, row in enumerate(rows, 1)]
+            return Snapshot(dict(identity), datetime.fromisoformat(started), steps, history, state)
+    raise ValueError("a field is missing, or of the wrong type")
+
+
+def _step(number: int, row: Any) -> Step:
+    match row:
+        case [step, Real(), Real(), Real(), int(), Real() | None] if step == number:
+            return Step(*row)
+    raise ValueError(f"step {number} is malformed")
