@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from ferrule import ir
-from ferrule.conformance.draws import normal, random_weight
+from ferrule.conformance.draws import normal, random_weight, whole_blocks
 from ferrule.ir.dtypes import WEIGHT_TYPES
 from ferrule.ir.ops import fused
 from tests.cpu.bits import assert_same_bits
@@ -47,10 +47,6 @@ def assert_product(actual, x, weight):
     np.testing.assert_array_less(np.abs(actual - x @ w.T), bound + 1e-30)
 
 
-def columns(dtype, at_least):
-    return -(-at_least // dtype.block) * dtype.block
-
-
 @pytest.mark.parametrize(
     ("rows", "width", "counts"),
     [
@@ -63,7 +59,7 @@ def columns(dtype, at_least):
     ],
 )
 def test_matmul_packed_and_mapped(compile, rng, dtype, rows, width, counts):
-    weight = random_weight(rng, dtype, rows, columns(dtype, width))
+    weight = random_weight(rng, dtype, rows, whole_blocks(dtype, width))
     packed, mapped = (compile(product_graph(weight), packed=flag) for flag in (True, False))
     for count in counts:
         x = normal(rng, count, weight.shape[1])
@@ -135,7 +131,7 @@ def test_fusions_equal_their_parts_in_any_grouping_on_any_threads(compile, rng, 
 @pytest.mark.parametrize("packed", [True, False])
 @pytest.mark.parametrize(("rows", "width"), [(1, 1), (67, 259)])
 def test_decoding_equals_gguf(compile, rng, dtype, packed, rows, width):
-    weight = random_weight(rng, dtype, rows, columns(dtype, width))
+    weight = random_weight(rng, dtype, rows, whole_blocks(dtype, width))
     tied, order = ir.constant(weight), rng.permutation(rows)
     gathered = ir.gather(tied, ir.constant(order))
     cast = ir.cast(ir.constant(weight), dtype=ir.F32)
