@@ -162,7 +162,7 @@ class Interpreted:
     executable: type = Executable
     device: type = Device
     name = "interpreted"
-    api_version = plugin.API_VERSION
+    api_version = 1
 
     def devices(self):
         return [plugin.DeviceInfo(self.name, 0, "NumPy", 1 << 32, software=True)]

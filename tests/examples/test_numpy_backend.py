@@ -12,6 +12,8 @@ import pytest
 
 from ferrule import ir, plugin
 from ferrule.cli.new_backend import new_backend
+from ferrule.conformance.case import seeded
+from ferrule.conformance.draws import random_weight
 from ferrule.ir.tensor import OPS
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "numpy-backend"
@@ -64,6 +66,13 @@ def test_it_accepts_the_primitives_and_nothing_else():
     accepted = {name for name, op in OPS.items() if not declines(ir.Node(op, (), {}, ()))}
     assert accepted == {name for name, op in OPS.items() if op.decompose is None}
     assert "novelty" in declines(ir.Node(ir.add, (), {"novelty": 1}, ()))
+
+
+def test_it_measures_a_weight_as_it_uploads_it():
+    scope = {}
+    exec(SOURCE, scope)
+    device, weight = scope["Device"](), random_weight(seeded("w"), ir.Q8_0, 3, 64)
+    assert device.measure([(weight, True)], []) == (device.upload(weight, True).nbytes, 0)
 
 
 def test_both_are_listed(python):

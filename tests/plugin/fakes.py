@@ -9,13 +9,13 @@ from importlib import import_module
 from types import ModuleType
 
 from ferrule.plugin import (
-    API_VERSION,
     Device,
     DeviceInfo,
     DeviceOptions,
     OutOfMemoryError,
     hookimpl,
 )
+from ferrule.plugin.contract import API_VERSION
 from ferrule.plugin.loading import required_methods
 from ferrule.scheduler import Scheduler
 from ferrule.scheduler.registry import Registry

@@ -6,6 +6,7 @@ from pathlib import Path
 from ferrule import plugin
 from ferrule.ir.dtypes import BY_NAME
 from ferrule.ir.tensor import OPS
+from ferrule.plugin.contract import API_VERSION
 from ferrule.plugin.loading import required_methods
 
 PROTOCOLS = (plugin.Backend, plugin.Device, plugin.Buffer, plugin.Executable)
@@ -16,7 +17,7 @@ def test_a_backend_needs_at_most_ten_methods():
     methods = [name for protocol in PROTOCOLS for name in required_methods(protocol)]
     assert len(methods) <= 10
     # Asking for another would break every backend, so it takes a new version.
-    assert (plugin.API_VERSION, " ".join(methods)) == (
+    assert (API_VERSION, " ".join(methods)) == (
         1,
         "devices open declines allocate upload compile close write read run",
     )

@@ -6,7 +6,8 @@ from types import ModuleType
 import pytest
 
 from ferrule import ir, runtime
-from ferrule.plugin import API_VERSION, BackendError, DeviceOptions, OutOfMemoryError, may_have_gpu
+from ferrule.plugin import BackendError, DeviceOptions, OutOfMemoryError, may_have_gpu
+from ferrule.plugin.contract import API_VERSION
 from ferrule.scheduler.registry import ENTRY_POINT, Registry, installed
 from tests.plugin.fakes import Entry, FakeBackend, entry
 

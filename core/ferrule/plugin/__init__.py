@@ -1,9 +1,19 @@
 """What a backend's author imports, beside `ferrule.ir`."""
 
 from ferrule.errors import BackendError, DeviceLostError, InputError, OutOfMemoryError
+from ferrule.plugin.additions import (
+    KernelTime,
+    Measured,
+    Metered,
+    Peaks,
+    Peered,
+    Profiled,
+    Rated,
+    Resizable,
+    Screening,
+)
 from ferrule.plugin.contract import (
     ALIGNMENT,
-    API_VERSION,
     FEW_TOKENS,
     Backend,
     Buffer,
@@ -11,8 +21,6 @@ from ferrule.plugin.contract import (
     DeviceInfo,
     DeviceOptions,
     Executable,
-    KernelTime,
-    Profiled,
     Program,
     Slot,
 )
@@ -23,20 +31,16 @@ from ferrule.plugin.groups import (
     Grouping,
     Host,
     Mail,
-    Resizable,
+    Need,
     Session,
     Task,
     Work,
 )
 from ferrule.plugin.hooks import hookimpl
-from ferrule.plugin.memory import Measured, Metered, Need
-from ferrule.plugin.peaks import Peaks, Rated
-from ferrule.plugin.peers import Peered
 from ferrule.system import may_have_gpu
 
 __all__ = [
     "ALIGNMENT",
-    "API_VERSION",
     "FEW_TOKENS",
     "Backend",
     "BackendError",
@@ -63,6 +67,7 @@ __all__ = [
     "Program",
     "Rated",
     "Resizable",
+    "Screening",
     "Session",
     "Slot",
     "Task",

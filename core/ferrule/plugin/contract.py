@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol
 
 from ferrule.ir import Array, Graph, Node, Tensor, Weight
 
@@ -121,24 +121,6 @@ class Executable(Protocol):
         """
 
 
-@dataclass(frozen=True)
-class KernelTime:
-    name: str
-    node: Node
-    """The node that the kernel computes, or helps to."""
-    start: float
-    """In seconds, from the start of the run."""
-    seconds: float
-
-
-@runtime_checkable
-class Profiled(Protocol):
-    """What an executable may add, so that a trace shows its kernels one by one."""
-
-    def profile(self, buffers: Sequence[Buffer], extents: Sequence[int]) -> Sequence[KernelTime]:
-        """Does what `run` does, waits for it, and gives each kernel's time."""
-
-
 class Device(Protocol):
     """An open device. One thread at a time calls it, its buffers and its executables, though not
     always the same thread."""
@@ -175,16 +157,13 @@ class Device(Protocol):
 
 
 class Backend(Protocol):
-    """It may add `worth_asking() -> bool`, if finding its devices means loading a driver. With
-    False, which says that none could beat the host, `backend="auto"` passes it by."""
-
     @property
     def name(self) -> str:
         """The name of its entry point."""
 
     @property
     def api_version(self) -> int:
-        """The `API_VERSION` that it was written for, as a literal: importing it checks nothing."""
+        """The version of the contract that it was written for, which is 1."""
 
     def devices(self) -> Sequence[DeviceInfo]:
         """Its devices, best first. It is quick, since `backend="auto"` asks every backend.

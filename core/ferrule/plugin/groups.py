@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from typing import Protocol
 
 from ferrule.ir import Graph, Node
 from ferrule.plugin.contract import Buffer, DeviceInfo, DeviceOptions
-from ferrule.plugin.memory import Need
 
 
 @dataclass(frozen=True)
@@ -29,6 +28,26 @@ class Grouping(Protocol):
 
 
 @dataclass(frozen=True)
+class Need:
+    """What some plans would take of one device's memory, in bytes."""
+
+    device: str
+    host: bool
+    """Whether the memory is a machine's main memory."""
+    free: int
+    weights: int
+    states: int
+    working: int
+    """The arena, and the kernels' scratch."""
+    moving: int
+    """The most that is held twice for a moment, while a buffer is replaced by a larger one."""
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.states + self.working
+
+
+@dataclass(frozen=True)
 class Work:
     """What one member does for a program."""
 
@@ -43,14 +62,6 @@ class Group(Protocol):
 
     def needs(self, graphs: Sequence[Graph], extents: Mapping[str, int]) -> Sequence[Need]:
         """What each member would take for these programs, with states of these lengths."""
-
-
-@runtime_checkable
-class Resizable(Protocol):
-    """What a buffer may add, if copying it through the host would be slow."""
-
-    def resized(self, nbytes: int) -> Buffer:
-        """A new buffer that starts with this one's bytes, as far as they fit."""
 
 
 class Mail(Protocol):

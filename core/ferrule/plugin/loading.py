@@ -13,6 +13,7 @@ import pluggy
 
 from ferrule.errors import BackendError, FerruleError
 from ferrule.plugin import hooks
+from ferrule.plugin.additions import Screening
 from ferrule.plugin.contract import API_VERSION, Backend, Device, DeviceInfo, DeviceOptions
 from ferrule.plugin.groups import GroupInfo, Grouping, Host
 
@@ -62,7 +63,7 @@ def load(entry: EntryPoint, host: Host) -> Backend:
 
 def worth_asking(backend: Backend) -> bool:
     with contained("It failed to load"):
-        return not hasattr(backend, "worth_asking") or bool(backend.worth_asking())
+        return not isinstance(backend, Screening) or bool(backend.worth_asking())
 
 
 def adopt(backend: Backend) -> Plugin:

@@ -1,5 +1,6 @@
 """A Ferrule backend in NumPy. It has only the primitives; Ferrule decomposes all else into them."""
 
+import math
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -166,6 +167,10 @@ class Device:
             return weight.values()
         except MemoryError:
             raise plugin.OutOfMemoryError(f"{NAME} has no room for {weight.name}.") from None
+
+    def measure(self, weights: Sequence[Any], programs: object) -> tuple[int, int]:
+        """The bytes that `upload` would take, and of scratch. Models are fitted by these."""
+        return sum(4 * math.prod(weight.shape) for weight, _ in weights), 0
 
     def compile(self, program: plugin.Program) -> Executable:
         return Executable(program)

@@ -43,9 +43,11 @@ All the code is in `{module}/__init__.py`. To make it yours:
 2. Replace the kernels, and run the conformance suite after each. Whatever `Device.declines` gives
    a reason for is decomposed, or runs on the CPU.
 3. For speed, move work from `Executable.run` to `Device.compile`, keep weights quantized, and add
-   composites such as `attention`. `ferrule explain` shows which are still decomposed.
+   composites such as `attention`. `ferrule explain` shows which are still decomposed. Keep
+   `Device.measure` in step with `Device.upload`.
 
-`docs/backends.md` in Ferrule's source has the contract and the meaning of each op.
+`docs/backends.md` in Ferrule's source has the contract, the meaning of each op, and which to write
+first.
 """
 
 
