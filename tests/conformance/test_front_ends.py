@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -12,14 +13,19 @@ ROOT = Path(__file__).parents[2]
 CASES = "op/exp/far", "op/log/far", "op/top_k/long", "op/glu/limit300"
 
 PLUGIN = """
-import os
+import os, signal
 from ferrule import plugin
 from tests.conformance.interpreted import Interpreted, primitives_only
 
 @plugin.hookimpl
 def ferrule_backend():
     print(end=os.environ.get("BANNER", ""))
-    return Interpreted({"log": lambda call, x: call(x) + 1}, primitives_only)
+    kernels = {
+        "log": lambda call, x: call(x) + 1,
+        "sin": lambda call, x: 1 / 0,
+        "cos": lambda call, x: signal.raise_signal(signal.SIGSEGV),
+    }
+    return Interpreted(kernels, primitives_only)
 """
 
 # Whether or not it is listed among the `ferrule` commands, and with none of the oracles.
@@ -63,6 +69,19 @@ def test_the_command_counts_each_outcome_and_fails_on_a_failure(python):
     assert "FAILED op/log/far: Run 1. Output out0 of log(" in done.stdout
     assert "unsupported in 1 of the cases: top_k: no kernel" in done.stdout
     assert done.stdout.endswith("interpreted:0: 1 passed, 1 failed, 1 unsupported, 1 decomposed\n")
+
+
+def test_a_traceback_is_shown_on_request_and_by_pytest(python):
+    arguments, line = ("-c", COMMAND, "--backend", "interpreted", "--match", "op/sin/far"), "1 / 0"
+    plain = python(*arguments)
+    assert "faulty.py" in plain.stdout and line not in plain.stdout + plain.stderr
+    assert line in python(*arguments, "--verbose").stderr
+    assert line in python("-m", "pytest", "--ferrule-backend=interpreted", "-kop/sin/far").stdout
+
+
+def test_a_crash_shows_where_it_was(python):
+    done = python("-c", COMMAND, "--backend", "interpreted", "--match", "op/cos/far")
+    assert done.returncode == -signal.SIGSEGV and "faulty.py" in done.stderr
 
 
 def test_the_command_needs_no_test_dependency(python):

@@ -17,7 +17,13 @@ from ferrule.conformance.trial import Trial
 from ferrule.errors import BackendError, InputError
 from ferrule.ir.dtypes import WEIGHT_TYPES, WRITABLE
 from ferrule.ir.tensor import OPS
-from tests.conformance.interpreted import Device, Interpreted, attributes, primitives_only
+from tests.conformance.interpreted import (
+    Device,
+    Executable,
+    Interpreted,
+    attributes,
+    primitives_only,
+)
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -176,6 +182,33 @@ def test_a_case_that_raises_stops_no_other(error):
         rf"{error.__name__} at conformance/test_suite.py:\d+: It broke.", report.failures[0].detail
     )
     assert len(opened) == (2 if error is plugin.DeviceLostError else 1)
+
+
+def test_an_error_inside_ferrule_names_the_backends_own_line():
+    class Careless(Device):
+        def upload(self, weight, matrix):
+            return weight.dtype.decode(None, weight.shape)
+
+    (result,) = conformance.run(Interpreted(device=Careless), match="^op/cast/q8_0$").results
+    line = Careless.upload.__code__.co_firstlineno + 1
+    assert f" at conformance/test_suite.py:{line}, raised in " in result.detail
+    assert "weight.dtype.decode(None, weight.shape)" in result.traceback
+
+
+def test_a_mismatch_gives_the_attributes_and_tells_an_unwritten_value():
+    class Idle(Executable):
+        def store(self, tensor, values):
+            pass
+
+    def detail(backend, match):
+        (result,) = conformance.run(backend, match=match).failures
+        return result.detail
+
+    wrong = Interpreted({"rms_norm": lambda call, *x: call(*x) * float("nan")})
+    assert "; eps=0.01): " in detail(wrong, "^op/rms_norm/limit1$")
+    assert "never written" not in detail(wrong, "^op/rms_norm/limit1$")
+    for match in ("^op/rms_norm/limit1$", "^op/top_k/long$"):
+        assert "never written" in detail(Interpreted(executable=Idle), match)
 
 
 def test_refusing_determinism_is_not_a_failure():

@@ -1,6 +1,7 @@
 """`ferrule conformance`: runs the suite that a backend must pass."""
 
 import contextlib
+import faulthandler
 import sys
 from collections import Counter
 from dataclasses import asdict
@@ -27,7 +28,7 @@ def conformance(
     ] = None,
     verbose: Annotated[
         bool,
-        typer.Option("--verbose", help="Name each case as it starts, to find one that crashes."),
+        typer.Option("--verbose", help="Name each case as it starts, and show each traceback."),
     ] = False,
     as_json: flags.Json = False,
 ) -> None:
@@ -35,6 +36,8 @@ def conformance(
     from ferrule.conformance.suite import select  # No other command needs to load the cases.
     from ferrule.conformance.target import Target
 
+    if sys.__stderr__:  # A kernel that crashes would otherwise end the process without a word.
+        faulthandler.enable(sys.__stderr__)
     cases, results = select(full=full, match=match), []
     members = flags.items(devices) if devices else []
     counting = not verbose and sys.stderr is not None and sys.stderr.isatty()
@@ -46,15 +49,18 @@ def conformance(
             elif counting:
                 note(f"\r{number}/{len(cases)}", end="\n" if number == len(cases) else "")
             results.append(target.run(case))
+            if verbose:
+                note(results[-1].traceback, end="")
     report = Report(target.info.id, tuple(results))
     if as_json:
         counts = {outcome: getattr(report, outcome) for outcome in OUTCOMES}
         show_json({"device": report.device, **counts, "results": [*map(asdict, results)]})
     else:
-        declined = [r for r in results if r.outcome in ("unsupported", "decomposed")]
-        reasons = Counter((r.outcome, reason) for r in declined for reason in r.detail.splitlines())
-        for (outcome, reason), count in sorted(reasons.items()):
-            show(f"{outcome} in {count} of the cases: {reason}")
+        for outcome in ("unsupported", "decomposed"):
+            details = (result.detail for result in results if result.outcome == outcome)
+            reasons = Counter(reason for detail in details for reason in detail.splitlines())
+            for reason, count in reasons.most_common():
+                show(f"{outcome} in {count} of the cases: {reason}")
         show(str(report))
     if report.failed:
         raise typer.Exit(1)

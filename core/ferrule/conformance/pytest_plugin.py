@@ -93,7 +93,7 @@ class CaseItem(pytest.Item):
     def runtest(self) -> None:
         result = self._target.run(self._case)
         if result.outcome == "failed":
-            pytest.fail(result.detail, pytrace=False)
+            pytest.fail(f"{result.detail}\n{result.traceback}".rstrip(), pytrace=False)
         if result.outcome == "unsupported":
             pytest.skip(f"unsupported: {result.detail}")
         if result.outcome == "decomposed":

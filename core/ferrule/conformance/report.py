@@ -18,6 +18,8 @@ class Result:
     detail: str
     """What went wrong, or the device's reason for declining."""
     seconds: float
+    traceback: str = ""
+    """Of the exception that failed it, if one did."""
 
 
 @dataclass(frozen=True)

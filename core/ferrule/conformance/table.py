@@ -56,7 +56,8 @@ def page(reports: Mapping[str, Report]) -> str:
         )
         return [f"`{title}`", *map(_cell, chosen)]
 
-    weighted = r"op/(\w*matmul\w*|\w+_glu|expert_sum|expert_transposed|gather|cast)/(.*[/x])?"
+    products = (name for name, op in OPS.items() if op.matrices != slice(0))
+    weighted = f"op/({'|'.join(products)}|gather|cast)/(.*[/x])?"
     return _PAGE.format(
         backends=" ".join(reports),
         ops=_table(["Op", *reports], (row(name, f"op/{name}/") for name in sorted(OPS))),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import time
 import traceback
 from collections.abc import Sequence
@@ -14,6 +15,8 @@ from ferrule.conformance.report import Outcome, Result
 from ferrule.errors import BackendError, DeviceLostError, InputError
 from ferrule.plugin import Backend, Device, DeviceOptions, loading
 from ferrule.scheduler import registry
+
+_NO_BACKEND = {"ferrule", "numpy", *sys.stdlib_module_names}
 
 
 class Target:
@@ -45,8 +48,16 @@ class Target:
 
     def run(self, case: Case) -> Result:
         start = time.perf_counter()
-        outcome, detail = self._outcome(case)
-        return Result(case.name, outcome, detail, time.perf_counter() - start)
+        try:
+            (outcome, detail), trace = self._outcome(case), ""
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:  # Such as `SystemExit`, or a Rust panic.
+            if isinstance(error, DeviceLostError):
+                self.close()
+            outcome, detail = "failed", f"{type(error).__name__} at {_place(error)}: {error}"
+            trace = "".join(traceback.format_exception(error))
+        return Result(case.name, outcome, detail, time.perf_counter() - start, trace)
 
     def close(self) -> None:
         while self._devices:
@@ -68,18 +79,26 @@ class Target:
             return "unsupported", str(reason)
         except Mismatch as mismatch:
             return "failed", str(mismatch)
-        except KeyboardInterrupt:
-            raise
-        except BaseException as error:  # Such as `SystemExit`, or a Rust panic.
-            if isinstance(error, DeviceLostError):
-                self.close()
-            frame = traceback.extract_tb(error.__traceback__)[-1]
-            path = Path(frame.filename)  # With its folder, since it is often an `__init__.py`.
-            place = f"{Path(path.parent.name, path.name)}:{frame.lineno}"
-            return "failed", f"{type(error).__name__} at {place}: {error}"
         if self.decomposed:
             return "decomposed", "\n".join(dict.fromkeys(self.decomposed))
         return "passed", ""
+
+
+def _place(error: BaseException) -> str:
+    """The backend's innermost line, and the one that raised if that is another. The backend is the
+    first package on the stack that is not Ferrule, NumPy or Python's own."""
+    frames = [*traceback.walk_tb(error.__traceback__)]
+    if error.__cause__:  # Ferrule rewords some of a backend's errors.
+        frames += traceback.walk_tb(error.__cause__.__traceback__)
+    places = []
+    for frame, line in frames:
+        path = Path(frame.f_code.co_filename)  # With its folder: it is often an `__init__.py`.
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        places.append((package, f"{Path(path.parent.name, path.name)}:{line}"))
+    backend = next((package for package, _ in places if package not in _NO_BACKEND), None)
+    raised = places[-1][1]
+    own = dict(places).get(backend, raised)
+    return own if own == raised else f"{own}, raised in {raised}"
 
 
 def _adopted(backend: Backend) -> loading.Plugin:

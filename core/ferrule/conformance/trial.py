@@ -10,12 +10,17 @@ import numpy as np
 from ferrule.conformance import tolerances
 from ferrule.conformance.bounds.floats import meaning
 from ferrule.conformance.case import Mismatch, expect
-from ferrule.conformance.rig import LARGE, Compiled, Rig
+from ferrule.conformance.rig import LARGE, NAN, Compiled, Rig
 from ferrule.conformance.target import Target
 from ferrule.ir import Array, Graph, Node, Tensor, hadamard
 from ferrule.ir.interpreter import run_nodes
 
 Step = tuple[Graph, Mapping[str, Array]]
+
+_UNWRITTEN = (
+    " Those are the bits that the suite fills memory with, so the value was never written, or was"
+    " computed from one that was not."
+)
 
 
 @dataclass(frozen=True)
@@ -74,14 +79,14 @@ class Trial:
         run_nodes(graph, values)
         allow = tolerances.overall(graph, values) if self.whole else tolerances.by_op(values)
         for name, x in graph.outputs.items():
-            compare(f"Output {name} of {x.origin}", outputs[name], values[x], allow(x))
+            compare(f"Output {name} of {_maker(x)}", outputs[name], values[x], allow(x))
         latest = {x.pool.name: x for x in graph.tensors() if x.pool}
         for name, x in latest.items():
             if x is graph.states[name]:
                 expect((stored[name] == pools[name]).all(), f"It changed {name}, a state it reads.")
             else:
                 actual, values[x] = _unturned(x, _decoded(x, stored[name])), _unturned(x, values[x])
-                compare(f"State {name}: {x}", actual, values[x], allow(x))
+                compare(f"State {name} after {_maker(x)}", actual, values[x], allow(x))
 
         _restore(rig, pools, stored)
         again = rig.run(compiled, inputs, LARGE)
@@ -103,11 +108,22 @@ def compare(subject: str, actual: Array, expected: Array, allowed: Array | float
     wrong = ~(near | (actual == expected) | (np.isnan(actual) & np.isnan(expected)))
     if wrong.any():
         at = tuple(map(int, np.unravel_index(wrong.argmax(), wrong.shape)))
+        unwritten = actual[at].tobytes() == np.uint32(NAN).tobytes()
         raise Mismatch(
             f"{subject}: {wrong.sum()} of {wrong.size} values are wrong. At {list(at)} it has "
             f"{actual[at]:.9g}, and must be within {np.broadcast_to(allowed, wrong.shape)[at]:.2g} "
-            f"of {expected[at]:.9g}."
+            f"of {expected[at]:.9g}.{_UNWRITTEN * unwritten}"
         )
+
+
+def _maker(tensor: Tensor) -> str:
+    """Its node, with attributes as the guide writes them."""
+    node = tensor.origin
+    if not isinstance(node, Node):
+        return repr(tensor)
+    attrs = ", ".join(f"{name}={value!r}" for name, value in node.attrs.items() if name != "body")
+    inputs = ", ".join(map(repr, node.inputs))
+    return f"{node.op.name}({inputs}; {attrs})" if attrs else f"{node.op.name}({inputs})"
 
 
 def _decoded(pool: Tensor, data: Array) -> Array:

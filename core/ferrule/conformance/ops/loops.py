@@ -6,7 +6,7 @@ from numpy.random import Generator
 
 from ferrule import ir
 from ferrule.conformance.case import Family
-from ferrule.conformance.sketch import Sketch
+from ferrule.conformance.sketch import LIMITS, Sketch
 from ferrule.conformance.trial import Trial
 from ferrule.ir import F32, I32, Tensor
 
@@ -47,7 +47,7 @@ def with_weights(rng: Generator) -> Trial:
 
 
 FAMILIES = [
-    Family("op/scan", counted, {"limit": (1, 16, 300)}),
+    Family("op/scan", counted, {"limit": LIMITS}),
     Family("op/scan/nested", nested, {}),
     Family("op/scan/weights", with_weights, {}),
 ]
