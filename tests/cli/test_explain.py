@@ -1,6 +1,8 @@
 import itertools
 import json
+import os
 import re
+from concurrent.futures import ThreadPoolExecutor
 from html.parser import HTMLParser
 
 import pytest
@@ -167,8 +169,8 @@ def test_a_trace_fits_any_context(ferrule, model, tmp_path, context):
 @pytest.mark.parametrize("flag", ["--html", "--trace"])
 def test_a_bad_destination_is_refused_before_any_work(ferrule, model, tmp_path, flag):
     for path, cause in [
-        (tmp_path, "is a folder"),
-        (tmp_path / "absent" / "file", "folder does not exist"),
+        (tmp_path, "not a regular file"),
+        (tmp_path / "absent" / "file", "there is no folder"),
         (model, "is a model"),
     ]:
         outcome = ferrule("explain", model, flag, path)
@@ -176,6 +178,17 @@ def test_a_bad_destination_is_refused_before_any_work(ferrule, model, tmp_path, 
     same = tmp_path / "same"
     assert ferrule("explain", model, "--html", same, "--trace", same).failed_with("both name")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_link_is_written_through_and_a_pipe_is_not_replaced(ferrule, model, tmp_path):
+    (link := tmp_path / "link").symlink_to(tmp_path / "page.html")
+    assert ferrule("explain", model, "--html", link).status == 0
+    assert link.is_symlink() and link.read_text().startswith("<!doctype html>")
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with ThreadPoolExecutor(1) as reader:
+        text = reader.submit(pipe.read_text)
+        assert ferrule("explain", model, "--html", pipe).status == 0
+    assert pipe.is_fifo() and text.result().endswith("</html>")
 
 
 def test_a_failed_trace_leaves_the_old_file(ferrule, monkeypatch, deep, tmp_path):

@@ -1,3 +1,4 @@
+import re
 from dataclasses import fields
 
 import pytest
@@ -8,21 +9,30 @@ from ferrule.engine.options import GenerationOptions, LoadOptions
 from tests.plugin.fakes import FakeBackend, install, metered_host
 
 
-@pytest.mark.parametrize(
-    ("command", "options"),
-    [
-        ("run", LoadOptions),
-        ("run", GenerationOptions),
-        ("inspect", LoadOptions),
-        ("bench", LoadOptions),
-        ("perplexity", LoadOptions),
-    ],
-)
-def test_help_lists_and_explains_every_option(ferrule, command, options):
-    words = ferrule(command, "--help").out.split()
+@pytest.mark.parametrize("options", [LoadOptions, GenerationOptions])
+def test_help_lists_and_explains_every_option(ferrule, options):
+    words = ferrule("run", "--help").out.split()
     for field in fields(options):
         assert "--" + field.name.replace("_", "-") in words
         assert flags.HELP[field.name]
+
+
+REPLYING = "prefix_cache p_min verify back_off advanced_sampling_mode"
+
+
+@pytest.mark.parametrize(
+    ("command", "idle"),
+    [
+        ("inspect", REPLYING),
+        ("explain", REPLYING),
+        ("bench", "prefix_cache mmproj mmproj_device"),
+        ("perplexity", f"{REPLYING} speculate draft n_min n_max sequences mmproj mmproj_device"),
+    ],
+)
+def test_a_command_lacks_only_the_load_flags_that_would_do_nothing(ferrule, command, idle):
+    listed = re.findall(r"(?m)^  (?:-\w+, )?--([\w-]+)", ferrule(command, "--help").out)
+    names = {field.name for field in fields(LoadOptions)}
+    assert names - {flag.replace("-", "_") for flag in listed} == set(idle.split())
 
 
 def test_the_defaults_are_the_librarys(ferrule, model, monkeypatch):

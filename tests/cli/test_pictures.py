@@ -4,6 +4,7 @@ import sys
 import pytest
 
 from ferrule import runtime
+from ferrule.cli import ceilings
 from tests.media.files import noise, saved
 from tests.models.vision_oracles import seen, user
 
@@ -49,6 +50,22 @@ def test_a_chat_takes_pictures_and_survives_bad_ones(ferrule, seer, monkeypatch)
     answer = {"role": "assistant", "content": first}
     assert outcome.out == f"{first}\n{expected(seer, question, answer, user(DOG, DOG, 'two'))}\n"
     assert "/image takes a file" in outcome.err and "cut is unreadable" in outcome.err
+
+
+def test_measuring_text_loads_no_projector(ferrule, seer, tmp_path, monkeypatch):
+    load, kinds = runtime.load, []
+
+    def recording(source, **options):
+        model = load(source, **options)
+        kinds.append("image" in model.info.modalities)
+        return model
+
+    monkeypatch.setattr(runtime, "load", recording)
+    monkeypatch.setattr(ceilings, "of_device", lambda *_: ceilings.Ceilings(1, 1, "set"))
+    (tmp_path / "text").write_text("a b c d e f g h i j k l")
+    assert ferrule("perplexity", seer, "text", "--context", 8).status == 0
+    assert ferrule("bench", seer, "-p", 2, "-n", 2, "-r", 1).status == 0
+    assert kinds == [False, False]
 
 
 def test_what_is_refused(ferrule, seer, model):

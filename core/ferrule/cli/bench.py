@@ -32,7 +32,7 @@ class Speed:
         return f"{self.median:.1f} tokens/s ({self.min:.1f} to {self.max:.1f})"
 
 
-@flags.grouped(load=flags.LOAD)
+@flags.grouped(load=flags.without(flags.LOAD, "prefix_cache", *flags.PROJECTOR))
 def bench(
     source: flags.Source,
     *,
@@ -57,7 +57,7 @@ def bench(
         rates = [tokens / timed(model, tokens) for _ in range(repetitions)]
         return Speed(tokens, statistics.median(rates), min(rates), max(rates))
 
-    with load_model(source, load) as model:
+    with load_model(source, load | {"mmproj": False}) as model:
         model.generate_batch([])  # An encoder is refused here, and not for its context.
         needed = max(prompt_tokens + 1, decode_tokens + 2)
         if needed > model.info.context:

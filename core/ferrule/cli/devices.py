@@ -13,7 +13,7 @@ from ferrule.scheduler import registry
 def devices(as_json: flags.Json = False) -> None:
     """List the devices, and why any backend is unusable."""
     with contextlib.redirect_stdout(sys.stderr):  # What a plugin prints is not the result.
-        found, problems = _survey(registry.installed())
+        found, problems = survey(registry.installed())
     if as_json:
         names = ["id", *(field.name for field in fields(DeviceInfo))]
         listed = [{name: getattr(info, name) for name in names} for info in found]
@@ -25,7 +25,7 @@ def devices(as_json: flags.Json = False) -> None:
         show(_without_control_codes(f"\n{subject} is unavailable. {cause}"))
 
 
-def _survey(installed: registry.Registry) -> tuple[list[DeviceInfo], dict[str, str]]:
+def survey(installed: registry.Registry) -> tuple[list[DeviceInfo], dict[str, str]]:
     """Opens each device, since some faults of a driver or a plugin show only then."""
     found, problems = [], installed.problems()
     for info in installed.devices():

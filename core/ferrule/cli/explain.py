@@ -14,7 +14,7 @@ from ferrule.errors import InputError
 from ferrule.weights import open_checkpoint
 
 
-@flags.grouped(load=flags.LOAD)
+@flags.grouped(load=flags.without(flags.LOAD, *flags.REPLYING))
 def explain(
     source: flags.Source,
     *,

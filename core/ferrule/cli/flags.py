@@ -147,11 +147,19 @@ def loading(aliases: Aliases = _NONE, **defaults: object) -> Group:
 
 def generating(aliases: Aliases = _NONE) -> Group:
     """A command runs its adapters as it loaded them, so `lora` is a flag of the load alone."""
-    return {name: x for name, x in _group(GenerationOptions, aliases).items() if name != "lora"}
+    return without(_group(GenerationOptions, aliases), "lora")
+
+
+def without(group: Group, *names: str) -> Group:
+    """For a command that these flags would do nothing for."""
+    return {name: flag for name, flag in group.items() if name not in names}
 
 
 LOAD = loading()
 GENERATION = generating()
+REPLYING = "prefix_cache", "p_min", "verify", "back_off", "advanced_sampling_mode"
+"""The load flags that change how replies are made, and neither a plan nor its memory."""
+PROJECTOR = "mmproj", "no_mmproj", "mmproj_device"
 
 
 def grouped(**groups: Group) -> Callable[[Command], Command]:

@@ -24,7 +24,7 @@ _SHORT = reprlib.Repr()
 _SHORT.maxstring = 72
 
 
-@flags.grouped(load=flags.LOAD)
+@flags.grouped(load=flags.without(flags.LOAD, *flags.REPLYING))
 def inspect(source: flags.Source, *, load: flags.Values) -> None:
     """Show a model's metadata, tensors and memory needs."""
     options = options_of(load)

@@ -14,9 +14,10 @@ from ferrule.errors import InputError
 
 _LOSSY = ("quantize", "kv_type", "lora")
 """The base is loaded without these, so that what they cost can be measured against it."""
+_UNUSED = "sequences", "speculate", "draft", "n_min", "n_max", *flags.REPLYING, *flags.PROJECTOR
 
 
-@flags.grouped(load=flags.loading(context=512))
+@flags.grouped(load=flags.without(flags.loading(context=512), *_UNUSED))
 def perplexity(
     source: flags.Source,
     path: Annotated[Path, typer.Argument(metavar="TEXTFILE", help="UTF-8 text.")],
@@ -30,6 +31,7 @@ def perplexity(
     load: flags.Values,
 ) -> None:
     """Measure perplexity, and KL divergence from a base model."""
+    load["mmproj"] = False
     devices_of(load)
     text = _read(path)
     with contextlib.ExitStack() as stack:

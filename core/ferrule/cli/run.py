@@ -15,7 +15,7 @@ import typer
 from ferrule import runtime
 from ferrule.cli import flags
 from ferrule.cli.loading import devices_of, load_model
-from ferrule.cli.terminal import note, show, show_json
+from ferrule.cli.terminal import note, read_piped, show, show_json
 from ferrule.engine.options import GenerationOptions
 from ferrule.errors import ContextError, InputError
 from ferrule.media.pictures import Picture, open_picture
@@ -61,7 +61,9 @@ def run(
     devices_of(load)
     pictures = [*map(open_picture, images or ())]
     if prompt is None and not (sys.stdin and sys.stdin.isatty()):
-        prompt = _piped_prompt()
+        prompt = read_piped().removesuffix("\n")
+        if not prompt.strip():
+            raise InputError("There is no prompt: give one as an argument, or on standard input.")
     with load_model(source, load) as model:
         history = [] if system is None else [{"role": "system", "content": system}]
         conversation = Conversation(model, generation, raw, as_json, history)
@@ -115,19 +117,6 @@ class Conversation:
         for call in () if self.as_json else piece.result.tool_calls:
             show(json.dumps(asdict(call)))
         note(_summary(piece.result, self.model.info.context))
-
-
-def _piped_prompt() -> str:
-    prompt = ""
-    try:
-        if sys.stdin:
-            with open(sys.stdin.fileno(), encoding="utf-8-sig", closefd=False) as piped:
-                prompt = piped.read().removesuffix("\n")
-    except UnicodeDecodeError as error:
-        raise InputError(f"Standard input is not UTF-8 text: {error}.") from None
-    if not prompt.strip():
-        raise InputError("There is no prompt: give one as an argument, or on standard input.")
-    return prompt
 
 
 def _chat(conversation: Conversation, pictures: list[Picture]) -> None:

@@ -1,6 +1,5 @@
 """`ferrule speak`: text to a sound file."""
 
-import sys
 import time
 from typing import Annotated
 
@@ -9,7 +8,7 @@ import typer
 from ferrule.cli import flags
 from ferrule.cli.loading import devices_of, load_model
 from ferrule.cli.signals import unwinding
-from ferrule.cli.terminal import note, show
+from ferrule.cli.terminal import note, read_piped, show
 from ferrule.errors import InputError
 
 _LOAD = (
@@ -55,7 +54,9 @@ def speak(
         options["temperature"] = temperature
     SpeechOptions(**options)  # A mistake should not have to wait for a download.
     devices_of(load)
-    path, text = sound.destination(out), _piped(MAX_CHARACTERS + 1) if text is None else text
+    path = sound.destination(out)
+    if text is None and not (text := read_piped(MAX_CHARACTERS + 1)):
+        raise InputError("There is no text: give one as an argument, or on standard input.")
     plain(text)
     with load_model(source, load) as model, unwinding():
         start = time.perf_counter()
@@ -66,13 +67,3 @@ def speak(
         speed = seconds / (time.perf_counter() - start)
     show(f"{path}: {seconds:.1f} s")
     note(f"{speed:.1f} times as fast as it plays")
-
-
-def _piped(most: int) -> str:
-    if not sys.stdin or sys.stdin.isatty():
-        raise InputError("There is no text: give one as an argument, or on standard input.")
-    try:
-        with open(sys.stdin.fileno(), encoding="utf-8-sig", closefd=False) as piped:
-            return piped.read(most)
-    except UnicodeDecodeError as error:
-        raise InputError(f"Standard input is not UTF-8 text: {error}.") from None

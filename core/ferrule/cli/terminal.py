@@ -1,10 +1,23 @@
-"""How commands print. No text is ever read as markup."""
+"""How commands print, and read what is piped in. No text is ever read as markup."""
 
 import json
 import sys
 from collections.abc import Iterable, Sequence
 
+from ferrule.errors import InputError
+
 _UNWRAPPED = 10_000
+
+
+def read_piped(most: int = -1) -> str:
+    """Up to that many characters of standard input. A terminal gives none."""
+    if not sys.stdin or sys.stdin.isatty():
+        return ""
+    try:
+        with open(sys.stdin.fileno(), encoding="utf-8-sig", closefd=False) as piped:
+            return piped.read(most)
+    except UnicodeDecodeError as error:
+        raise InputError(f"Standard input is not UTF-8 text: {error}.") from None
 
 
 def note(text: str, end: str = "\n") -> None:

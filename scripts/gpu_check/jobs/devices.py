@@ -5,7 +5,7 @@ import sys
 from dataclasses import asdict
 from importlib.metadata import entry_points
 
-from ferrule.cli.devices import _survey
+from ferrule.cli.devices import survey
 from ferrule.scheduler import registry
 from scripts.gpu_check.processes import emit
 
@@ -17,7 +17,7 @@ def emulated() -> bool:
 
 def describe(backend: str) -> None:
     entries = entry_points(group=registry.ENTRY_POINT, name=backend)
-    found, unavailable = _survey(registry.Registry(entries))
+    found, unavailable = survey(registry.Registry(entries))
     devices = [{"id": info.id, **asdict(info)} for info in found]
     if backend == "cuda" and found and emulated():
         devices = [device | {"software": True} for device in devices]

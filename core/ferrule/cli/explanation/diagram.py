@@ -55,9 +55,8 @@ def sections(graph: Graph) -> dict[Node, int | str]:
     serials = [node.serial for node in known]
     if not serials:
         return dict.fromkeys(graph.nodes, _BEFORE)
-    first_layer_ends = max(
-        node.serial for node, layer in known.items() if layer == min(known.values())
-    )
+    first_layer = min(known.values())
+    first_layer_ends = max(node.serial for node, layer in known.items() if layer == first_layer)
     for node in graph.nodes:
         readers = [reader for x in node.outputs for reader in graph.readers[x] if reader]
         shared = any(reader.serial > first_layer_ends for reader in readers)
