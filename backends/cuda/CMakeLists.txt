@@ -6,10 +6,6 @@ if(MISSING)
   return()
 endif()
 
-# The kernels' sources are written by Ferrule's own Python, run from the source tree.
 set(PTX ${CMAKE_CURRENT_BINARY_DIR}/ptx)
-add_custom_target(cuda_kernels ALL VERBATIM
-  COMMAND ${CMAKE_COMMAND} -E env
-    "PYTHONPATH=${PROJECT_SOURCE_DIR}/../core:${CMAKE_CURRENT_SOURCE_DIR}:$ENV{PYTHONPATH}"
-    ${Python_EXECUTABLE} -B -m ferrule_cuda.build ${PTX})
+add_custom_target(cuda_kernels ALL VERBATIM COMMAND ${OWN_PYTHON} -m ferrule_cuda.build ${PTX})
 install(DIRECTORY ${PTX} DESTINATION ferrule_cuda)

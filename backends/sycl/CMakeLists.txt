@@ -1,11 +1,6 @@
-# The kernels' source is written by Ferrule's own Python, run from the source tree.
-set(PYTHON ${CMAKE_COMMAND} -E env
-  "PYTHONPATH=${PROJECT_SOURCE_DIR}/../core:${CMAKE_CURRENT_SOURCE_DIR}:$ENV{PYTHONPATH}"
-  ${Python_EXECUTABLE} -B)
-
 # The compiler is too large to be a requirement of every build, so it is used only if it is there.
 execute_process(
-  COMMAND ${PYTHON} -c "from ferrule_sycl.build import compiler; compiler()"
+  COMMAND ${OWN_PYTHON} -c "from ferrule_sycl.build import compiler; compiler()"
   RESULT_VARIABLE MISSING OUTPUT_QUIET ERROR_QUIET)
 if(MISSING)
   message(STATUS "There is no SYCL compiler, so the SYCL kernels will be compiled on first use.")
@@ -13,5 +8,5 @@ if(MISSING)
 endif()
 
 set(SPIRV ${CMAKE_CURRENT_BINARY_DIR}/compiled)
-add_custom_target(sycl_kernels ALL VERBATIM COMMAND ${PYTHON} -m ferrule_sycl.build ${SPIRV})
+add_custom_target(sycl_kernels ALL VERBATIM COMMAND ${OWN_PYTHON} -m ferrule_sycl.build ${SPIRV})
 install(DIRECTORY ${SPIRV} DESTINATION ferrule_sycl)

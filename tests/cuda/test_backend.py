@@ -11,7 +11,7 @@ import pytest
 from cuda.bindings import driver
 
 from ferrule import BackendError, ir, runtime
-from ferrule.kernelkit import BinaryCache
+from ferrule.kernelkit.cache import BinaryCache
 from ferrule.plugin import DeviceOptions
 from ferrule.scheduler import CompiledGraph
 from ferrule.scheduler.registry import Registry

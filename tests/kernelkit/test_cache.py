@@ -1,6 +1,6 @@
 import pytest
 
-from ferrule.kernelkit import BinaryCache
+from ferrule.kernelkit.cache import BinaryCache
 
 
 @pytest.fixture

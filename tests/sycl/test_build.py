@@ -17,7 +17,7 @@ import pytest
 
 from ferrule import BackendError, ir, runtime
 from ferrule.conformance.draws import random_weight
-from ferrule.kernelkit import BinaryCache
+from ferrule.kernelkit.cache import BinaryCache
 from ferrule.scheduler import CompiledGraph
 from ferrule_sycl import build, modules, opencl_bundle, programs, source, spirv
 from ferrule_sycl.adapters import adapters

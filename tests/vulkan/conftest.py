@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from ferrule.scheduler import CompiledGraph
-from ferrule_vulkan import adapters, commands, context, memory, pipelines, recording, transfers
+from ferrule_vulkan import adapters, commands, context, memory, pipelines, recording, stream
 from ferrule_vulkan.api import lib
 from ferrule_vulkan.backend import VulkanBackend
 from tests.plugin.fakes import schedule
@@ -65,6 +65,6 @@ class Spy:
 @pytest.fixture
 def spy(lavapipe, monkeypatch):
     spy = Spy()
-    for module in (adapters, commands, context, memory, pipelines, recording, transfers):
+    for module in (adapters, commands, context, memory, pipelines, recording, stream):
         monkeypatch.setattr(module, "lib", spy)
     return spy

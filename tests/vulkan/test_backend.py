@@ -15,9 +15,8 @@ from ferrule_vulkan import adapters
 from ferrule_vulkan.api import ffi, lib
 from ferrule_vulkan.backend import VulkanBackend
 from ferrule_vulkan.build import build
-from ferrule_vulkan.driver import VulkanDriver
 from ferrule_vulkan.glsl import every_shader, needs_cores
-from tests.kernelkit.gpu_checks import opened, replace_with_less
+from tests.kernelkit.gpu_checks import opened
 from tests.plugin.fakes import entry
 from tests.vulkan.setups import CONDA, DEBIAN
 
@@ -54,12 +53,6 @@ def test_free_memory_is_what_is_left_of_the_budget(spy, monkeypatch, usage, free
         monkeypatch.setattr(adapters, "_has_extension", lambda handle, name: True)
         assert device.free_memory() == free
         monkeypatch.setattr(adapters, "_has_extension", lambda handle, name: False)
-        assert device.free_memory() is None
-
-
-def test_a_driver_need_not_be_metered(monkeypatch):
-    replace_with_less(monkeypatch, VulkanDriver, "free_memory")
-    with contextlib.closing(opened("vulkan")) as device:
         assert device.free_memory() is None
 
 

@@ -41,17 +41,17 @@ _STICKY = (
 
 
 def call(function: str, *arguments: object, doing: str) -> Any:
-    """Gives the function's one result, if it has one, or a list of its several."""
+    """Gives the function's one result, if it has one, or a tuple of its several."""
     try:
-        status, *results = getattr(driver, function)(*arguments)
+        reply = getattr(driver, function)(*arguments)
     except RuntimeError as error:  # The bindings raise this for what the driver does not export.
         raise BackendError(
             f"The NVIDIA driver is too old for {function} ({error}). {UPDATE} Before release 580, "
             'also run: pip install "cuda-bindings<13".'
         ) from None
-    if status:
-        raise _failure(function, status.name, doing)
-    return results[0] if len(results) == 1 else results
+    if reply[0]:
+        raise _failure(function, reply[0].name, doing)
+    return reply[1] if len(reply) == 2 else reply[1:]
 
 
 def attempt(function: str, *arguments: object) -> bool:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from ferrule import ir
-from ferrule.kernelkit import Attention, Lowering, Rule, Size, Variant, rules_for_attention
-from ferrule.plugin import FEW_TOKENS
+from ferrule.kernelkit import Lowering, Rule, Size
+from ferrule.kernelkit.attention import Attention, rules_for_attention
+from ferrule.kernelkit.variants import Variant
 from ferrule_cuda.features import Features
 from ferrule_cuda.source import tuned
 from ferrule_cuda.variants import VARIANTS, number
@@ -12,19 +13,13 @@ from ferrule_cuda.variants import VARIANTS, number
 _FIXED_SPLITS = 4
 
 
-def attention_rules(features: Features, deterministic: bool) -> dict[str, Rule]:
-    def lower(kit: Lowering, job: Attention) -> None:
-        on_cores = features.tensor_cores and not deterministic and _suits_cores(kit, job)
-        _by_teams(kit, job, features, deterministic, only_lone=on_cores)
-        if on_cores:
-            _by_tiles(kit, job)
-
-    return rules_for_attention(lower)
+def attention_rules(features: Features) -> dict[str, Rule]:
+    return rules_for_attention(features, _by_teams, _by_tiles, _suits_cores)
 
 
-def _suits_cores(kit: Lowering, job: Attention) -> bool:
+def _suits_cores(kit: Lowering, job: Attention, features: Features) -> bool:
     """The kernel reads halves, and blocks as a state stores them."""
-    return job.tokens.limit > FEW_TOKENS and all(
+    return features.tensor_cores and all(
         pool.dtype is not ir.F32 and pool.width % 8 == 0 and kit.values(pool).state
         for pool in (job.keys, job.values)
     )
@@ -36,7 +31,7 @@ def _narrowest(kernel: str, job: Attention) -> list[Variant]:
     return [variant for variant in VARIANTS[kernel] if variant.constants["WIDTH"] == width]
 
 
-def _by_tiles(kit: Lowering, job: Attention) -> None:
+def _by_tiles(kit: Lowering, job: Attention, features: Features) -> None:
     name = "attention_cores"
     (variant,) = _narrowest(name, job)
     sharers = max(variant.constants["WIDTH"] // number(name, "WARP_COLUMNS"), 1)
@@ -45,21 +40,19 @@ def _by_tiles(kit: Lowering, job: Attention) -> None:
     kit.launch(tuned(name), groups, threads=variant.threads, **variant.constants, **job.arguments)
 
 
-def _by_teams(
-    kit: Lowering, job: Attention, features: Features, deterministic: bool, only_lone: bool
-) -> None:
+def _by_teams(kit: Lowering, job: Attention, features: Features) -> None:
     single, several = _narrowest("attention", job)
     variant = several if job.group > 1 else single
     per_token = job.kv_heads * -(-job.group // variant.constants["HEADS"])
-    most = _FIXED_SPLITS if deterministic else number("attention", "MOST_SPLITS")
-    busy = None if deterministic else variant.min_blocks * features.multiprocessors // per_token
-    split = job.split(kit, most=most, busy=busy, only_lone=only_lone)
+    most = number("attention", "MOST_SPLITS")
+    busy = variant.min_blocks * features.multiprocessors // per_token
+    split = job.split(kit, most=most, busy=busy, fixed=_FIXED_SPLITS)
     kit.launch(
         tuned("attention"),
         Size(split.parts * per_token),
         threads=variant.threads,
         arrivals=kit.counters(split.tokens * per_token),
-        only_lone=only_lone,
+        only_lone=job.only_lone,
         **split.arguments,
         **variant.constants,
         **job.arguments,

@@ -42,7 +42,7 @@ class CudaBackend:
         ]
 
     def open(self, info: DeviceInfo, options: DeviceOptions) -> Device:
-        from ferrule.kernelkit import KernelDevice, StreamDriver
+        from ferrule.kernelkit import KernelDevice
         from ferrule_cuda.adapters import adapters
         from ferrule_cuda.attention import attention_rules
         from ferrule_cuda.products import product_rules
@@ -50,10 +50,9 @@ class CudaBackend:
 
         (adapter,) = (adapter for adapter in adapters() if adapter.index == info.index)
         features = self.restrict(adapter.features)
-        tuning = features, options.deterministic
-        rules = product_rules(*tuning) | attention_rules(*tuning)
+        rules = product_rules(features) | attention_rules(features)
         stream = CudaStream(adapter, features, self._folder())
-        return KernelDevice(StreamDriver(stream), rules, options)
+        return KernelDevice(stream, rules, options)
 
     def _folder(self) -> Path:
         """An editable install keeps what was built apart from the sources."""

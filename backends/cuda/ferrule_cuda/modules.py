@@ -6,7 +6,8 @@ import ctypes
 import hashlib
 from pathlib import Path
 
-from ferrule.kernelkit import BinaryCache, Entry
+from ferrule.kernelkit.cache import BinaryCache
+from ferrule.kernelkit.variants import Entry
 from ferrule.plugin import BackendError, DeviceLostError, OutOfMemoryError
 from ferrule_cuda.api import Handle, attempt, call, driver
 from ferrule_cuda.context import Context

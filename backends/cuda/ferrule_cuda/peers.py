@@ -15,6 +15,7 @@ import collections
 import os
 import weakref
 
+from ferrule.kernelkit.lifetimes import finalizer
 from ferrule.plugin import BackendError, DeviceInfo
 from ferrule_cuda.api import Handle, attempt, call, driver
 from ferrule_cuda.context import Context, attempt_in
@@ -37,14 +38,12 @@ class _Event:
         except BaseException:
             attempt("cuDevicePrimaryCtxRelease", self.gpu)
             raise
-        held = os.getpid(), self.gpu, self.primary, self.handle
-        weakref.finalize(self, _destroy, *held).atexit = False
+        finalizer(self, _destroy, self.gpu, self.primary, self.handle)
 
 
-def _destroy(process: int, gpu: Handle, primary: Handle, event: Handle) -> None:
-    if os.getpid() == process:
-        attempt_in(primary, ("cuEventDestroy", event))
-        attempt("cuDevicePrimaryCtxRelease", gpu)
+def _destroy(gpu: Handle, primary: Handle, event: Handle) -> None:
+    attempt_in(primary, ("cuEventDestroy", event))
+    attempt("cuDevicePrimaryCtxRelease", gpu)
 
 
 class _Snapshot:
@@ -56,15 +55,13 @@ class _Snapshot:
         self.fetched: dict[object, _Event] = {}
         """By borrower."""
         self.address = call("cuMemAlloc", nbytes, doing=f"allocating {nbytes:,} bytes to lend")
-        held = os.getpid(), self.address, self.filled, self.fetched
-        weakref.finalize(self, _free, *held).atexit = False
+        finalizer(self, _free, self.address, self.filled, self.fetched)
 
 
-def _free(process: int, address: Handle, filled: _Event, fetched: dict[object, _Event]) -> None:
-    if os.getpid() == process:
-        for event in (filled, *fetched.values()):
-            attempt_in(event.primary, ("cuEventSynchronize", event.handle))
-        attempt_in(filled.primary, ("cuMemFree", address))
+def _free(address: Handle, filled: _Event, fetched: dict[object, _Event]) -> None:
+    for event in (filled, *fetched.values()):
+        attempt_in(event.primary, ("cuEventSynchronize", event.handle))
+    attempt_in(filled.primary, ("cuMemFree", address))
 
 
 class Loan:

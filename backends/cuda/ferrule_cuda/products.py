@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from ferrule import ir
 from ferrule.ir import Tensor
-from ferrule.kernelkit import Lowering, Product, Rule, Variant, View, rules_for_products
+from ferrule.kernelkit import Lowering, Rule
+from ferrule.kernelkit.product_rules import rules_for_products
+from ferrule.kernelkit.products import Product
+from ferrule.kernelkit.variants import Variant
 from ferrule_cuda.features import Features
 from ferrule_cuda.source import tuned
 from ferrule_cuda.variants import LEAN_TYPES, VARIANTS, number
@@ -13,22 +16,13 @@ _TYPICAL_PROMPT = 256
 """A plan for many tokens also runs fewer, so tiles are sized to fill the device with this many."""
 
 
-def product_rules(features: Features, deterministic: bool) -> dict[str, Rule]:
-    """A token's bits are the same in every variant of one kernel, but differ between the two."""
-
-    def lower(kit: Lowering, product: Product) -> None:
-        variant = _roomy_variant(product)
-        if variant and (deterministic or product.few):
-            for some in product.in_threes():
-                _matvec(kit, some, variant, features)
-        else:
-            _tiled(kit, product, features)
-
-    return rules_for_products(lower)
+def product_rules(features: Features) -> dict[str, Rule]:
+    return rules_for_products(features, _matvec, _tiled, _suits_matvec)
 
 
 def _roomy_variant(product: Product) -> Variant | None:
-    """The first whose shared memory holds the rounded tokens, and that has tokens to fill it."""
+    """The first whose shared memory holds the rounded tokens, and that has tokens to fill it. A
+    token's bits are the same in all."""
     rounded = any(w.dtype.quantized for w in product.matrices)
     for variant in VARIANTS["matvec"]:
         fits = not rounded or product.x.width <= 32 * variant.constants["GROUPS"]
@@ -37,10 +31,14 @@ def _roomy_variant(product: Product) -> Variant | None:
     return None
 
 
-def _matvec(kit: Lowering, product: Product, variant: Variant, features: Features) -> None:
+def _suits_matvec(product: Product, features: Features) -> bool:
+    return _roomy_variant(product) is not None
+
+
+def _matvec(kit: Lowering, product: Product, features: Features) -> None:
     """Each block rounds the tokens for itself, so there are only as many as can run at once."""
-    rows = number("matvec", "ROWS")
-    pairs = sum(-(-height // rows) for height in product.heights)
+    variant, pairs = _roomy_variant(product), product.row_tiles(number("matvec", "ROWS"))
+    assert variant
     warps = variant.threads // 32
     turns = -(-pairs * product.chosen // (warps * variant.min_blocks * features.multiprocessors))
     blocks = -(-pairs // (warps * turns))
@@ -68,9 +66,8 @@ def _tiled(kit: Lowering, product: Product, features: Features) -> None:
     batches = max(-(-min(product.tokens.limit, _TYPICAL_PROMPT) // tokens), product.experts)
     product = product.grouped(kit, tokens)
     operands = product.operands(kit)
-
-    def multiply(w: Tensor, y: Tensor | View, ending: int, other: Tensor | View) -> None:
-        kind, rows = _kind(kit, w, features), w.type.bounds[-2]
+    for w, rows, given in product.one_by_one(kit):
+        kind = _kind(kit, w, features)
         x, scales = operands(
             "floats" if kind == "FLOATS" else "halves" if kind == "HALVES" else "codes"
         )
@@ -87,13 +84,6 @@ def _tiled(kit: Lowering, product: Product, features: Features) -> None:
             threads=threads,
             x=x,
             scales=scales,
-            other=other,
-            w=w,
-            y=y,
-            ending=ending,
-            rows=rows,
-            **product.tiling(),
+            **given,
             **next(variant for variant in fitting if variant.threads == threads).constants,
         )
-
-    product.one_by_one(kit, multiply)

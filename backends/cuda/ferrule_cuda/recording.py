@@ -43,10 +43,13 @@ class CudaRecording:
         self._waves = [[bound(launch) for launch in wave] for wave in segment.waves]
         self._graph = _Graph(context, self._waves, timed=False)
 
-    def replay(self, extents: Sequence[int]) -> None:
+    def resize(self, extents: Sequence[int]) -> None:
+        """The table is all that changes."""
+
+    def replay(self) -> None:
         call("cuGraphLaunch", self._graph.handle, self._context.stream, doing="starting work")
 
-    def time(self, extents: Sequence[int]) -> list[tuple[float, float]]:
+    def time(self) -> list[tuple[float, float]]:
         """Launches run one at a time here, with an event after each. They are still in a graph,
         or the gaps that Python leaves between them would be counted."""
         graph = _Graph(self._context, [[x] for wave in self._waves for x in wave], timed=True)

@@ -11,16 +11,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ferrule.kernelkit import (
-    Entry,
-    Kernel,
-    Launch,
-    Variant,
-    entry_for,
-    foundation,
-    portable_kernels,
-    read_kernels,
-)
+from ferrule.kernelkit import Kernel, Launch, foundation, portable_kernels, read_kernels
+from ferrule.kernelkit.variants import Entry, Variant, entry_for
 from ferrule_cuda.variants import VARIANTS
 
 KERNELS = Path(__file__).with_name("kernels")

@@ -1,11 +1,12 @@
-"""An open CUDA device, as kernelkit's stream driver sees it."""
+"""An open CUDA device, as kernelkit sees it."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from pathlib import Path
 
-from ferrule.kernelkit import STAGING_BYTES, Segment, View, addresses, take_fault
+from ferrule.kernelkit import Segment, View
+from ferrule.kernelkit.stream import STAGING_BYTES, addresses, take_fault
 from ferrule.plugin import DeviceInfo
 from ferrule_cuda.adapters import Adapter
 from ferrule_cuda.api import call
@@ -46,12 +47,12 @@ class CudaStream:
     def allocate(self, nbytes: int) -> Allocation:
         return Allocation(self._context, nbytes)
 
-    def upload(self, memory: Allocation, offset: int, length: int, place: int) -> None:
-        copy = memory.address + offset, self._up.address + place, length
+    def upload(self, memory: Allocation, offset: int, nbytes: int, place: int) -> None:
+        copy = memory.address + offset, self._up.address + place, nbytes
         call("cuMemcpyHtoDAsync", *copy, self._context.stream, doing="uploading")
 
-    def download(self, memory: Allocation, offset: int, length: int, place: int) -> None:
-        copy = self._down.address + place, memory.address + offset, length
+    def download(self, memory: Allocation, offset: int, nbytes: int, place: int) -> None:
+        copy = self._down.address + place, memory.address + offset, nbytes
         call("cuMemcpyDtoHAsync", *copy, self._context.stream, doing="downloading")
 
     def record(
@@ -70,8 +71,8 @@ class CudaStream:
     def reaches(self, other: DeviceInfo) -> bool:
         return self._peers.reaches(other)
 
-    def lend(self, memory: Allocation, offset: int, length: int) -> Loan:
-        return self._peers.lend(memory.address + offset, length)
+    def lend(self, memory: Allocation, offset: int, nbytes: int) -> Loan:
+        return self._peers.lend(memory.address + offset, nbytes)
 
     def fetch(self, memory: Allocation, offset: int, loan: Loan) -> None:
         self._peers.fetch(memory.address + offset, loan)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 
 from ferrule import ir
-from ferrule.kernelkit import Variant, read_defines
+from ferrule.kernelkit import read_defines
+from ferrule.kernelkit.variants import Variant
 
 _HEAD_WIDTHS = 64, 128, 256, 512
 

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from ferrule.kernelkit import Argument, Attention, Lowering, Rule, Size, rules_for_attention
-from ferrule.plugin import FEW_TOKENS
+from dataclasses import replace
+
+from ferrule.kernelkit import Lowering, Rule, Size
+from ferrule.kernelkit.attention import Attention, rules_for_attention
+from ferrule.kernelkit.lowering import Argument
 from ferrule_opencl.features import Features
 from ferrule_opencl.source import number, tuned
 
@@ -15,14 +18,8 @@ _MOST_LOCAL_BYTES = 32 << 10
 """A work group that took more would have its compute unit to itself."""
 
 
-def attention_rules(features: Features, deterministic: bool) -> dict[str, Rule]:
-    def lower(kit: Lowering, job: Attention) -> None:
-        tiled = not deterministic and job.tokens.limit > FEW_TOKENS
-        _by_splits(kit, job, features, deterministic, only_lone=tiled)
-        if tiled:
-            _by_tiles(kit, job, features)
-
-    return rules_for_attention(lower)
+def attention_rules(features: Features) -> dict[str, Rule]:
+    return rules_for_attention(features, _by_splits, _by_tiles)
 
 
 def _pieces(job: Attention) -> int:
@@ -57,18 +54,16 @@ def _by_tiles(kit: Lowering, job: Attention, features: Features) -> None:
     heads = -(-job.group // bunches)
     groups = job.tokens.tiles(rows // heads) * (job.kv_heads * bunches)
     tile = {"tile_tokens": rows // heads, "tile_heads": heads}
-    unsplit = job.split(kit, most=1, busy=1).arguments
+    unsplit = replace(job, only_lone=False).split(kit, most=1, busy=1, fixed=1).arguments
     _launch(kit, job, groups, rows, "OTHER_TOKENS", **tile, **unsplit)
 
 
-def _by_splits(
-    kit: Lowering, job: Attention, features: Features, deterministic: bool, only_lone: bool
-) -> None:
+def _by_splits(kit: Lowering, job: Attention, features: Features) -> None:
     rows = _rows(job, features, 1 if job.group == 1 else _LONE_ROWS)
     per_token = job.kv_heads * -(-job.group // rows)
-    most = _FIXED_SPLITS if deterministic else min(-(-job.most_keys // kit.threads), kit.threads)
-    busy = None if deterministic else _GROUPS_PER_UNIT * features.units // per_token
-    split = job.split(kit, most=most, busy=busy, only_lone=only_lone)
-    groups, which = Size(split.parts * per_token), "LONE_TOKENS" if only_lone else "ALL_TOKENS"
+    most = min(-(-job.most_keys // kit.threads), kit.threads)
+    busy = _GROUPS_PER_UNIT * features.units // per_token
+    split = job.split(kit, most=most, busy=busy, fixed=_FIXED_SPLITS)
+    groups, which = Size(split.parts * per_token), "LONE_TOKENS" if job.only_lone else "ALL_TOKENS"
     _launch(kit, job, groups, rows, which, tile_tokens=1, tile_heads=rows, **split.arguments)
     job.join(kit, split)

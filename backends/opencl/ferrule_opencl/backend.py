@@ -44,7 +44,7 @@ class OpenclBackend:
         ]
 
     def open(self, info: DeviceInfo, options: DeviceOptions) -> Device:
-        from ferrule.kernelkit import KernelDevice, StreamDriver
+        from ferrule.kernelkit import KernelDevice
         from ferrule_opencl.adapters import adapters
         from ferrule_opencl.attention import attention_rules
         from ferrule_opencl.products import product_rules
@@ -52,6 +52,5 @@ class OpenclBackend:
 
         adapter = adapters()[info.index]
         features = self.restrict(adapter.features)
-        tuning = features, options.deterministic
-        rules = product_rules(*tuning) | attention_rules(*tuning)
-        return KernelDevice(StreamDriver(OpenclStream(adapter, features)), rules, options)
+        rules = product_rules(features) | attention_rules(features)
+        return KernelDevice(OpenclStream(adapter, features), rules, options)

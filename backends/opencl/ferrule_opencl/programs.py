@@ -9,7 +9,7 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from ferrule.kernelkit import BinaryCache
+from ferrule.kernelkit.cache import BinaryCache
 from ferrule.plugin import BackendError
 from ferrule_opencl.adapters import BASELINE, Adapter
 from ferrule_opencl.api import cl

@@ -33,25 +33,25 @@ class OpenclRecording:
         self._queue = queue
         self._segment = segment
         self._kernels = kernels
-        self._extents: list[int] | None = None
+        self._groups: list[int] = []
         self._calls: list[Enqueued] = []
 
-    def replay(self, extents: Sequence[int]) -> None:
-        if self._extents != list(extents):
-            self._extents = None
-            self._calls = [call for call in self._sized(self._queue, extents) if call[2][0]]
-            self._extents = list(extents)
+    def resize(self, extents: Sequence[int]) -> None:
+        self._groups = self._segment.groups(extents)
+        self._calls = [call for call in self._sized(self._queue) if call[2][0]]
+
+    def replay(self) -> None:
         for calls in (self._calls[:_EARLY_LAUNCHES], self._calls[_EARLY_LAUNCHES:]):
             events = itertools.starmap(cl.enqueue_nd_range_kernel, calls)
             self._pending += collections.deque(events, maxlen=1)
             self._queue.flush()
 
-    def time(self, extents: Sequence[int]) -> list[tuple[float, float]]:
+    def time(self) -> list[tuple[float, float]]:
         """On a queue of its own, since keeping times slows some drivers down."""
         self._queue.finish()
         profiling = cl.command_queue_properties.PROFILING_ENABLE
         queue = cl.CommandQueue(self._queue.context, properties=profiling)
-        calls = self._sized(queue, extents)
+        calls = self._sized(queue)
         events = [cl.enqueue_nd_range_kernel(*call) if call[2][0] else None for call in calls]
         queue.finish()
         origin, times = next((event.profile.start for event in events if event), 0), []
@@ -61,10 +61,8 @@ class OpenclRecording:
             times.append(((start - origin) / 1e9, (end - start) / 1e9))
         return times
 
-    def _sized(self, queue: cl.CommandQueue, extents: Sequence[int]) -> Iterator[Enqueued]:
-        sized = zip(
-            self._kernels, self._segment.launches, self._segment.groups(extents), strict=True
-        )
+    def _sized(self, queue: cl.CommandQueue) -> Iterator[Enqueued]:
+        sized = zip(self._kernels, self._segment.launches, self._groups, strict=True)
         return ((queue, kernel, (groups * x.threads,), (x.threads,)) for kernel, x, groups in sized)
 
 

@@ -14,15 +14,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ferrule.kernelkit import (
-    Entry,
     Kernel,
     Launch,
-    Variant,
     foundation,
     portable_kernels,
     read_defines,
     read_kernels,
 )
+from ferrule.kernelkit.variants import Entry, Variant
 from ferrule.plugin import ALIGNMENT
 from ferrule_opencl.features import Features
 

@@ -1,4 +1,4 @@
-"""An open OpenCL device, as kernelkit's stream driver sees it."""
+"""An open OpenCL device, as kernelkit sees it."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ferrule.kernelkit import STAGING_BYTES, Launch, Segment, View, take_fault
+from ferrule.kernelkit import Launch, Segment, View
+from ferrule.kernelkit.stream import STAGING_BYTES, take_fault
 from ferrule.plugin import BackendError, DeviceLostError, OutOfMemoryError
 from ferrule_opencl.adapters import Adapter
 from ferrule_opencl.api import cl
@@ -82,13 +83,13 @@ class OpenclStream:
             raise OutOfMemoryError(f"{name} has no room for {nbytes:,} bytes: {error}.") from None
         return memory
 
-    def upload(self, memory: cl.Buffer, offset: int, length: int, place: int) -> None:
-        data = self.up[place : place + length]
+    def upload(self, memory: cl.Buffer, offset: int, nbytes: int, place: int) -> None:
+        data = self.up[place : place + nbytes]
         copy = cl.enqueue_copy(self._queue, memory, data, dst_offset=offset, is_blocking=False)
         self._pending.append(copy)
 
-    def download(self, memory: cl.Buffer, offset: int, length: int, place: int) -> None:
-        data = self.down[place : place + length]
+    def download(self, memory: cl.Buffer, offset: int, nbytes: int, place: int) -> None:
+        data = self.down[place : place + nbytes]
         copy = cl.enqueue_copy(self._queue, data, memory, src_offset=offset, is_blocking=False)
         self._pending.append(copy)
 

@@ -29,7 +29,6 @@ VERBOSE = "With DPCTL_VERBOSITY=error, dpctl prints the cause."
 _DRIVERS = "OCL_ICD_FILENAMES"
 _REF = c_void_p
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
-    # The result, and then the parameters.
     "DPCTLaligned_alloc_device": (_REF, c_size_t, c_size_t, _REF),
     "DPCTLaligned_alloc_host": (_REF, c_size_t, c_size_t, _REF),
     "DPCTLfree_with_queue": (None, _REF, _REF),
@@ -67,8 +66,13 @@ def dpctl() -> Any:
 @functools.cache
 def lib() -> ctypes.CDLL:
     """Through it the SYCL library, on which it depends, is found too."""
-    library = ctypes.CDLL(str(Path(dpctl().__file__).with_name("libDPCTLSyclInterface.so")))
-    for name, (result, *parameters) in _SIGNATURES.items():
+    return declared(str(Path(dpctl().__file__).with_name("libDPCTLSyclInterface.so")), _SIGNATURES)
+
+
+def declared(path: str, signatures: dict[str, tuple[Any, ...]]) -> ctypes.CDLL:
+    """A library, in which each of these functions has its result and then its parameters."""
+    library = ctypes.CDLL(path)
+    for name, (result, *parameters) in signatures.items():
         function = getattr(library, name)
         function.restype, function.argtypes = result, parameters
     return library

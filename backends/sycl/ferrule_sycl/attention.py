@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ferrule.kernelkit import Attention, Lowering, Rule, Size, rules_for_attention
-from ferrule.plugin import FEW_TOKENS
+from ferrule.kernelkit import Lowering, Rule, Size
+from ferrule.kernelkit.attention import Attention, rules_for_attention
 from ferrule_sycl.limits import LANES, Limits
 from ferrule_sycl.source import kernels, number
 
@@ -13,15 +13,8 @@ _MOST_HEADS = 4
 """For one sub-group in decoding. With more, too few sub-groups would share the work."""
 
 
-def attention_rules(limits: Limits, deterministic: bool) -> dict[str, Rule]:
-    def lower(kit: Lowering, job: Attention) -> None:
-        many = job.tokens.limit > FEW_TOKENS and not deterministic
-        tiled = many and 4 * _board_words(job) <= limits.local_bytes
-        _by_splits(kit, job, limits, deterministic, only_lone=tiled)
-        if tiled:
-            _by_tiles(kit, job, limits)
-
-    return rules_for_attention(lower)
+def attention_rules(limits: Limits) -> dict[str, Rule]:
+    return rules_for_attention(limits, _by_splits, _by_tiles, _suits_tiles)
 
 
 def _queries(job: Attention) -> int:
@@ -35,6 +28,10 @@ def _board_words(job: Attention) -> int:
     return columns * number("attention_tiles.cpp", "PITCH")
 
 
+def _suits_tiles(kit: Lowering, job: Attention, limits: Limits) -> bool:
+    return 4 * _board_words(job) <= limits.local_bytes
+
+
 def _by_tiles(kit: Lowering, job: Attention, limits: Limits) -> None:
     queries = _queries(job)
     kit.launch(
@@ -46,22 +43,20 @@ def _by_tiles(kit: Lowering, job: Attention, limits: Limits) -> None:
     )
 
 
-def _by_splits(
-    kit: Lowering, job: Attention, limits: Limits, deterministic: bool, only_lone: bool
-) -> None:
+def _by_splits(kit: Lowering, job: Attention, limits: Limits) -> None:
     bunches = -(-job.group // min(_queries(job), _MOST_HEADS))
     per_token = job.kv_heads * bunches
     blocks = max(-(-job.most_keys // LANES), 1)
-    most = _FIXED_SPLITS if deterministic else min(_MOST_SPLITS, kit.threads, blocks)
-    busy = None if deterministic else limits.resident // per_token
-    split = job.split(kit, most=most, busy=busy, only_lone=only_lone)
+    most = min(_MOST_SPLITS, kit.threads, blocks)
+    busy = limits.resident // per_token
+    split = job.split(kit, most=most, busy=busy, fixed=_FIXED_SPLITS)
     ahead = number("flash.hpp", "MOST_AHEAD")
     kit.launch(
         kernels()["attention"],
         Size(split.parts * per_token).tiles(limits.sub_groups),
         QUERIES=-(-job.group // bunches),
         AHEAD=ahead if limits.gpu and job.keys.width % (8 * ahead) == 0 else 1,
-        only_lone=only_lone,
+        only_lone=job.only_lone,
         **split.arguments,
         **job.arguments,
     )

@@ -38,7 +38,7 @@ class SyclBackend:
         ]
 
     def open(self, info: DeviceInfo, options: DeviceOptions) -> Device:
-        from ferrule.kernelkit import KernelDevice, StreamDriver
+        from ferrule.kernelkit import KernelDevice
         from ferrule_sycl.adapters import adapters
         from ferrule_sycl.attention import attention_rules
         from ferrule_sycl.products import product_rules
@@ -46,6 +46,5 @@ class SyclBackend:
 
         adapter = adapters()[info.index]
         limits = self.restrict(adapter.limits)
-        tuning = limits, options.deterministic
-        rules = product_rules(*tuning) | attention_rules(*tuning)
-        return KernelDevice(StreamDriver(SyclStream(adapter, limits.threads)), rules, options)
+        rules = product_rules(limits) | attention_rules(limits)
+        return KernelDevice(SyclStream(adapter, limits.threads), rules, options)

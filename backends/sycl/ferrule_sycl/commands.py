@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import os
-import weakref
 from typing import NoReturn
 
+from ferrule.kernelkit.lifetimes import finalizer
 from ferrule.plugin import BackendError, DeviceLostError, OutOfMemoryError
 from ferrule_sycl import api
 from ferrule_sycl.adapters import Adapter
@@ -66,8 +65,7 @@ class Allocation:
         self.address: int = allocate(_ALIGNMENT, nbytes, queue.ref)
         if not self.address:
             raise OutOfMemoryError(f"Cannot allocate {nbytes:,} bytes for {adapter.name}.")
-        self.free = weakref.finalize(self, _free, queue, self.address, os.getpid())
-        self.free.atexit = False
+        self.free = finalizer(self, _free, queue, self.address)
 
 
 class HostAllocation(Allocation):
@@ -78,8 +76,7 @@ class HostAllocation(Allocation):
         self.bytes = memoryview((ctypes.c_ubyte * nbytes).from_address(self.address)).cast("B")
 
 
-def _free(queue: Queue, address: int, process: int) -> None:
-    if os.getpid() == process:  # A driver's threads and locks do not survive a fork.
-        with contextlib.suppress(DeviceLostError):
-            queue.wait()
-            api.lib().DPCTLfree_with_queue(address, queue.ref)
+def _free(queue: Queue, address: int) -> None:
+    with contextlib.suppress(DeviceLostError):
+        queue.wait()
+        api.lib().DPCTLfree_with_queue(address, queue.ref)

@@ -10,7 +10,7 @@ import zlib
 from pathlib import Path
 
 import ferrule_sycl
-from ferrule.kernelkit import BinaryCache
+from ferrule.kernelkit.cache import BinaryCache
 from ferrule.plugin import BackendError
 from ferrule_sycl import build
 from ferrule_sycl.source import whole_source

@@ -13,7 +13,7 @@ import hashlib
 from ctypes import byref, c_bool, c_char, c_char_p, c_int, c_size_t, c_uint, c_void_p
 from typing import Any
 
-from ferrule.kernelkit import BinaryCache
+from ferrule.kernelkit.cache import BinaryCache
 from ferrule.plugin import BackendError
 from ferrule_sycl import api
 from ferrule_sycl.adapters import Adapter
@@ -107,8 +107,4 @@ def _native(getter: str, wrapper: Any) -> c_void_p:
 def _cl() -> ctypes.CDLL:
     """The loader that the SYCL runtime has opened, which may be on no search path."""
     api.dpctl()
-    library = ctypes.CDLL("libOpenCL.so.1")
-    for name, (result, *parameters) in _SIGNATURES.items():
-        function = getattr(library, name)
-        function.restype, function.argtypes = result, parameters
-    return library
+    return api.declared("libOpenCL.so.1", _SIGNATURES)

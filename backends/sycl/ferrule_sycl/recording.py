@@ -32,15 +32,17 @@ class SyclRecording:
         self._ranges = np.ones((len(self._bound), 2, 3), np.uint64)
         self._ranges[:, 1, 0] = [launch.threads for launch in segment.launches]
         self._calls = self._calls_on(queue)
-        self._extents: list[int] | None = None
 
-    def replay(self, extents: Sequence[int]) -> None:
-        self._resize(extents)
+    def resize(self, extents: Sequence[int]) -> None:
+        """A work group with nothing to do returns at once, so an empty launch is given one."""
+        groups = np.maximum(np.array(self._segment.groups(extents), np.uint64), 1)
+        self._ranges[:, 0, 0] = groups * self._ranges[:, 1, 0]
+
+    def replay(self) -> None:
         _drop(self._submit(self._calls))
 
-    def time(self, extents: Sequence[int]) -> list[tuple[float, float]]:
+    def time(self) -> list[tuple[float, float]]:
         """On a queue of its own, since keeping times slows every launch."""
-        self._resize(extents)
         lib, timed = api.lib(), Queue(self._queue.adapter, timed=True)
         self._queue.wait()
         try:
@@ -51,14 +53,6 @@ class SyclRecording:
         ends = [lib.DPCTLEvent_GetProfilingInfoEnd(event) for event in events]
         _drop(events)
         return [((a - starts[0]) / 1e9, (b - a) / 1e9) for a, b in zip(starts, ends, strict=True)]
-
-    def _resize(self, extents: Sequence[int]) -> None:
-        """A work group with nothing to do returns at once, so an empty launch is given one."""
-        if self._extents != list(extents):
-            self._extents = None
-            groups = np.maximum(np.array(self._segment.groups(extents), np.uint64), 1)
-            self._ranges[:, 0, 0] = groups * self._ranges[:, 1, 0]
-            self._extents = list(extents)
 
     def _calls_on(self, queue: Queue) -> list[tuple[object, ...]]:
         """The arguments of `DPCTLQueue_SubmitNDRange`, in the types that ctypes takes fastest."""

@@ -1,11 +1,12 @@
-"""An open SYCL device, as kernelkit's stream driver sees it."""
+"""An open SYCL device, as kernelkit sees it."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
 
-from ferrule.kernelkit import STAGING_BYTES, Segment, View, addresses, take_fault
+from ferrule.kernelkit import Segment, View
+from ferrule.kernelkit.stream import STAGING_BYTES, addresses, take_fault
 from ferrule_sycl.adapters import Adapter
 from ferrule_sycl.commands import Allocation, HostAllocation, Queue
 from ferrule_sycl.recording import SyclRecording
@@ -29,11 +30,11 @@ class SyclStream(contextlib.nullcontext[None]):
         self._queue.clear(memory.address, nbytes)
         return memory
 
-    def upload(self, memory: Allocation, offset: int, length: int, place: int) -> None:
-        self._queue.copy(memory.address + offset, self._up.address + place, length)
+    def upload(self, memory: Allocation, offset: int, nbytes: int, place: int) -> None:
+        self._queue.copy(memory.address + offset, self._up.address + place, nbytes)
 
-    def download(self, memory: Allocation, offset: int, length: int, place: int) -> None:
-        self._queue.copy(self._down.address + place, memory.address + offset, length)
+    def download(self, memory: Allocation, offset: int, nbytes: int, place: int) -> None:
+        self._queue.copy(self._down.address + place, memory.address + offset, nbytes)
 
     def record(
         self, segment: Segment, find: Callable[[View], Allocation], table: Allocation

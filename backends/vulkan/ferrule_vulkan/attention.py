@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from ferrule import ir
-from ferrule.kernelkit import Attention, Lowering, Rule, Size, rules_for_attention
-from ferrule.plugin import FEW_TOKENS
+from ferrule.kernelkit import Lowering, Rule, Size
+from ferrule.kernelkit.attention import Attention, rules_for_attention
 from ferrule_vulkan.features import Features
 from ferrule_vulkan.glsl import number, tuned
 
@@ -18,21 +18,14 @@ _WIDEST_ON_CORES = 128
 """A wider head's queries and sums would not stay in registers."""
 
 
-def attention_rules(features: Features, deterministic: bool) -> dict[str, Rule]:
-    def lower(kit: Lowering, job: Attention) -> None:
-        on_cores = not deterministic and _suits_cores(job, features)
-        _by_teams(kit, job, features, deterministic, only_lone=on_cores)
-        if on_cores:
-            _by_tiles(kit, job, features)
-
-    return rules_for_attention(lower)
+def attention_rules(features: Features) -> dict[str, Rule]:
+    return rules_for_attention(features, _by_teams, _by_tiles, _suits_cores)
 
 
-def _suits_cores(job: Attention, features: Features) -> bool:
+def _suits_cores(kit: Lowering, job: Attention, features: Features) -> bool:
     return (
         features.cores is not None
         and features.subgroup // features.cores[0] in (1, 2, 4)
-        and job.tokens.limit > FEW_TOKENS
         and all(
             pool.dtype is not ir.F32 and pool.width % 16 == 0 and pool.width <= _WIDEST_ON_CORES
             for pool in (job.keys, job.values)
@@ -54,20 +47,18 @@ def _by_tiles(kit: Lowering, job: Attention, features: Features) -> None:
     )
 
 
-def _by_teams(
-    kit: Lowering, job: Attention, features: Features, deterministic: bool, only_lone: bool
-) -> None:
+def _by_teams(kit: Lowering, job: Attention, features: Features) -> None:
     pieces = [-(-pool.width // 8) for pool in (job.keys, job.values)]
     lanes = min(1 << (max(pieces) - 1).bit_length(), features.subgroup or 32)
     most_heads = max(_REGISTER_PIECES // sum(-(-count // lanes) for count in pieces), 1)
     bunches = -(-job.group // most_heads)
 
     blocks = -(-job.most_keys // number("attention", "BLOCK"))
-    most = _FIXED_SPLITS if deterministic else min(blocks, kit.threads)
-    busy = None if deterministic else _BUSY_TEAMS // (job.kv_heads * bunches)
-    split = job.split(kit, most=most, busy=busy, only_lone=only_lone)
+    most = min(blocks, kit.threads)
+    busy = _BUSY_TEAMS // (job.kv_heads * bunches)
+    split = job.split(kit, most=most, busy=busy, fixed=_FIXED_SPLITS)
     groups = Size(split.parts * job.kv_heads * bunches).tiles(_THREADS // lanes)
-    shape = {"HEADS": -(-job.group // bunches), "LANES": lanes, "only_lone": only_lone}
+    shape = {"HEADS": -(-job.group // bunches), "LANES": lanes, "only_lone": job.only_lone}
     arguments = split.arguments | job.arguments
     kit.launch(tuned("attention"), groups, threads=_THREADS, **shape, **arguments)
     job.join(kit, split)

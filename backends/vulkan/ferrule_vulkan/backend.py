@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import ferrule_vulkan
@@ -46,18 +46,18 @@ class VulkanBackend:
     def open(self, info: DeviceInfo, options: DeviceOptions) -> Device:
         from ferrule.kernelkit import KernelDevice
         from ferrule_vulkan.attention import attention_rules
-        from ferrule_vulkan.driver import VulkanDriver
         from ferrule_vulkan.products import product_rules
+        from ferrule_vulkan.stream import VulkanStream
 
         folder = self._folder()
 
         def usable(features: Features) -> Features:
             features = self.restrict(features)
-            return features if _has_cores(folder) else features.without_cores()
+            return features if _has_cores(folder) else replace(features, cores=None)
 
-        driver = VulkanDriver(info.index, usable, folder)
-        tuning = driver.features, options.deterministic
-        return KernelDevice(driver, product_rules(*tuning) | attention_rules(*tuning), options)
+        stream = VulkanStream(info.index, usable, folder)
+        rules = product_rules(stream.features) | attention_rules(stream.features)
+        return KernelDevice(stream, rules, options)
 
     def _folder(self) -> Path:
         """An editable install keeps what was built apart from the sources."""

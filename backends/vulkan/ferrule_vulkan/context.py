@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-import itertools
-import os
-import threading
-import weakref
 from collections.abc import Callable
 
-from ferrule.plugin import BackendError
+from ferrule.kernelkit.lifetimes import Owned
 from ferrule_vulkan.adapters import CORES_EXTENSION, Adapter, Instance
 from ferrule_vulkan.api import NULL, Handle, at, check, ffi, lib, made, vk
 from ferrule_vulkan.features import Features
 
 
 class Context:
-    """An object is destroyed with its Python owner or by `close`, whichever is first, and never
-    while the device may be using it. The collector may ask for that from any thread."""
+    """An object is never destroyed while the device may be using it."""
 
     def __init__(self, index: int, usable: Callable[[Features], Features]) -> None:
         instance = Instance()
@@ -30,25 +25,18 @@ class Context:
         queue = ffi.new("VkQueue*")
         lib.vkGetDeviceQueue(self.device, self.adapter.family, 0, queue)
         self._queue = queue[0]
-        self._lock = threading.RLock()
         self._busy = False
-        self._process = os.getpid()
-        self._serials = itertools.count()
-        self._owned: dict[int, tuple[Callable[..., None], Handle]] = {}
-        self._shut = weakref.finalize(self, _shut, self._process, self.device, instance)
-        self._shut.atexit = False
+        self._owned = Owned()
+        self._owned.add(self, _shut, self.device, instance)
 
     def create(self, owner: object, kind: str, info: object, doing: str = "") -> Handle:
         """Calls vkCreate<kind>."""
-        self.check_open()
         create = getattr(lib, f"vkCreate{kind}")
         handle = made(f"Vk{kind}", create, self.device, at(info), NULL, doing=doing)
         return self.adopt(owner, handle, getattr(lib, f"vkDestroy{kind}"))
 
     def adopt(self, owner: object, handle: Handle, destroy: Callable[..., None]) -> Handle:
-        serial = next(self._serials)
-        self._owned[serial] = destroy, handle
-        weakref.finalize(owner, self._destroy, serial).atexit = False
+        self._owned.add(owner, self._destroy, destroy, handle)
         return handle
 
     def submit(self, commands: list[Handle]) -> None:
@@ -56,51 +44,34 @@ class Context:
         buffers = ffi.new("VkCommandBuffer[]", commands)
         fields = {"commandBufferCount": len(commands), "pCommandBuffers": buffers}
         info = ffi.new("VkSubmitInfo*", {"sType": vk.VK_STRUCTURE_TYPE_SUBMIT_INFO, **fields})
-        with self._lock:
+        with self._owned.lock:
             try:
                 check(lib.vkQueueSubmit(self._queue, 1, info, NULL), "starting work")
             finally:
                 self._busy = True
 
     def wait(self) -> None:
-        self.check_open()
         if self._busy:
             check(self._drain(), "running")
 
-    def check_open(self) -> None:
-        if not self._shut.alive:
-            raise BackendError("This Vulkan device is closed.")
-        if os.getpid() != self._process:
-            raise BackendError("A Vulkan device does not survive a fork.")
-
     def close(self) -> None:
-        if os.getpid() == self._process:
-            with self._lock:
-                for serial in reversed(list(self._owned)):
-                    self._destroy(serial)
-                self._shut()
+        self._owned.close()
 
     def _drain(self) -> int:
-        with self._lock:
+        with self._owned.lock:
             result: int = lib.vkQueueWaitIdle(self._queue)
             self._busy = result < 0
             return result
 
-    def _destroy(self, serial: int) -> None:
-        if os.getpid() != self._process:  # A driver's threads and locks do not survive a fork.
-            return
-        with self._lock:
-            if owned := self._owned.pop(serial, None):
-                if self._busy:
-                    self._drain()
-                destroy, handle = owned
-                destroy(self.device, handle, NULL)
+    def _destroy(self, destroy: Callable[..., None], handle: Handle) -> None:
+        if self._busy:
+            self._drain()
+        destroy(self.device, handle, NULL)
 
 
-def _shut(process: int, device: Handle, instance: Instance) -> None:
-    if os.getpid() == process:
-        lib.vkDestroyDevice(device, NULL)
-        instance.close()
+def _shut(device: Handle, instance: Instance) -> None:
+    lib.vkDestroyDevice(device, NULL)
+    instance.close()
 
 
 def _open(adapter: Adapter, features: Features) -> Handle:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,3 @@ class Features:
     """M, N and K of a cooperative matrix product of halves with f32 sums. It needs subgroups."""
     window: int
     """The bytes that one descriptor can reach, as a power of two."""
-
-    def without_cores(self) -> Features:
-        return replace(self, cores=None)

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
 
-from ferrule.kernelkit import BinaryCache, Launch
+from ferrule.kernelkit import Launch
+from ferrule.kernelkit.cache import BinaryCache
 from ferrule.plugin import BackendError
 from ferrule_vulkan.api import NULL, Handle, at, ffi, lib, made, vk
 from ferrule_vulkan.context import Context

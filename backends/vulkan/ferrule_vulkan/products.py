@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from ferrule import ir
 from ferrule.ir import Tensor
-from ferrule.kernelkit import Argument, Lowering, Product, Rule, View, rules_for_products
+from ferrule.kernelkit import Lowering, Rule
+from ferrule.kernelkit.lowering import Argument
+from ferrule.kernelkit.product_rules import rules_for_products
+from ferrule.kernelkit.products import Product
 from ferrule_vulkan.features import Features
 from ferrule_vulkan.glsl import number, tuned
 
@@ -17,17 +20,8 @@ _SHORT_PROMPT = 96
 """A plan for many tokens also runs few, which need smaller tiles to fill the device."""
 
 
-def product_rules(features: Features, deterministic: bool) -> dict[str, Rule]:
-    def lower(kit: Lowering, product: Product) -> None:
-        if deterministic or product.few:
-            # One pipeline for every batch is what makes a row's bits the same in all of them.
-            batch = 4 if (deterministic or product.tokens.limit > 1) and not product.ids else 1
-            for some in product.in_threes():
-                _matvec(kit, some, features, batch)
-        else:
-            _matmat(kit, product, features)
-
-    return rules_for_products(lower)
+def product_rules(features: Features) -> dict[str, Rule]:
+    return rules_for_products(features, _matvec, _tiled)
 
 
 def _lanes(w: Tensor, most: int) -> int:
@@ -37,16 +31,15 @@ def _lanes(w: Tensor, most: int) -> int:
     return next((lanes for lanes in teams if -pieces % lanes * 4 < pieces), 4)
 
 
-def _matvec(kit: Lowering, product: Product, features: Features, batch: int) -> None:
-    heights = product.heights
+def _matvec(kit: Lowering, product: Product, features: Features) -> None:
+    batch, heights = product.batch(kit, 4), product.heights
     lanes = _lanes(product.matrices[0], features.subgroup or 32)
     teams = _THREADS // lanes
     every_row = sum(heights) * product.chosen
     rows = next((rows for rows in (4, 2) if every_row >= _BUSY_GROUPS * teams * rows), 1)
-    tiles = sum(-(-height // (teams * rows)) for height in heights)
     kit.launch(
         tuned("matvec"),
-        product.tokens.tiles(batch) * tiles,
+        product.tokens.tiles(batch) * product.row_tiles(teams * rows),
         threads=_THREADS,
         x=product.x,
         MATRICES=len(heights),
@@ -57,19 +50,19 @@ def _matvec(kit: Lowering, product: Product, features: Features, batch: int) -> 
         LANES=lanes,
         CHUNK=512 if batch == 1 else 256,
         eps=product.eps,
-        RAGGED=product.x.width % 8 != 0,
+        RAGGED=product.ragged,
         width=product.x.width,
         tokens=product.tokens,
         **product.slots(),
     )
 
 
-def _matmat(kit: Lowering, product: Product, features: Features) -> None:
+def _tiled(kit: Lowering, product: Product, features: Features) -> None:
     """Halves cannot hold every f32 or bf16 weight, so those stay off the matrix cores."""
     limit = product.tokens.limit
     short = min(_SHORT_PROMPT, limit)
     product = product.grouped(kit, _expert_tile(product)[1])
-    given: dict[str, Argument] = {"RAGGED": product.x.width % 8 != 0, **product.tiling()}
+    given: dict[str, Argument] = {"RAGGED": product.ragged}
     if features.cores and all(w.dtype not in (ir.F32, ir.BF16) for w in product.matrices):
         kernel, threads = tuned("tiled_cores"), number("tiled_cores", "WORKERS") * features.subgroup
         given["halves"], given["factors"] = product.halved(kit)
@@ -77,18 +70,13 @@ def _matmat(kit: Lowering, product: Product, features: Features) -> None:
     else:
         kernel, threads = tuned("tiled"), number("tiled", "SIDE") ** 2
         given["x"] = product.normed(kit)
-
-    def multiply(w: Tensor, y: Tensor | View, ending: int, other: Tensor | View) -> None:
-        height = w.type.bounds[-2]
+    for _, height, own in product.one_by_one(kit):
         alike = product.ids or _tile(height, short) == _tile(height, limit)
         for fewest, most in [(1, limit)] if alike else [(1, short), (short + 1, limit)]:
             rows, tokens = _expert_tile(product) if product.ids else _tile(height, most)
             groups = product.spans(tokens) * -(-height // rows)
-            tile = {"TILE_ROWS": rows, "TILE_TOKENS": tokens, "rows": height, "ending": ending}
-            tile |= {"fewest": fewest, "most": most}
-            kit.launch(kernel, groups, threads=threads, w=w, y=y, other=other, **tile, **given)
-
-    product.one_by_one(kit, multiply)
+            tile = {"TILE_ROWS": rows, "TILE_TOKENS": tokens, "fewest": fewest, "most": most}
+            kit.launch(kernel, groups, threads=threads, **own, **tile, **given)
 
 
 def _expert_tile(product: Product) -> tuple[int, int]:

@@ -1,24 +1,26 @@
-"""A segment as one command buffer. Run-time lengths reach it through a small table on the device:
-the extents, which shaders read, and then a grid for each launch whose size follows them."""
+"""A segment as one command buffer. Run-time lengths reach it through two small tables on the
+device: the extents, which shaders read, and a grid for each launch whose size follows them."""
 
 from __future__ import annotations
 
 import struct
-import weakref
-from collections.abc import Sequence
-from typing import cast
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
 from ferrule.kernelkit import Launch, Segment, View
-from ferrule.plugin import BackendError, Buffer
+from ferrule.plugin import BackendError
 from ferrule_vulkan.api import NULL, Handle, at, check, ffi, lib, vk
-from ferrule_vulkan.commands import BETWEEN_SHADERS, Commands
+from ferrule_vulkan.commands import BETWEEN_SHADERS, Commands, Submission
 from ferrule_vulkan.context import Context
 from ferrule_vulkan.glsl import BUFFERS
 from ferrule_vulkan.memory import Allocation, padded
 from ferrule_vulkan.pipelines import COMPUTE, STORAGE, Pipeline, Pipelines
-from ferrule_vulkan.transfers import FAULT_BYTES, FAULT_SLOTS, DeviceBuffer, Range, Transfers
+
+FAULT_BYTES = 256
+FAULT_SLOTS = 64
+"""Launches that run together report to different slots."""
 
 _LONGEST_AXIS = 65535
 _BIND_POINT = vk.VK_PIPELINE_BIND_POINT_COMPUTE
@@ -31,43 +33,47 @@ class VulkanRecording:
     def __init__(
         self,
         context: Context,
-        transfers: Transfers,
+        submission: Submission,
         pipelines: Pipelines,
+        faults: Allocation,
         segment: Segment,
-        buffers: Sequence[Buffer],
+        find: Callable[[View], Allocation],
+        table: Allocation,
     ) -> None:
         self._context = context
-        self._transfers = transfers
+        self._submission = submission
+        self._faults = faults
         self._segment = segment
         self._launches = segment.launches
         # A launch for at most one token is not worth an indirect dispatch.
         varying = (x.groups for x in self._launches if x.groups.dim and x.groups.dim.limit > 1)
         self._grids = {size: index for index, size in enumerate(dict.fromkeys(varying))}
-        self._table = Allocation(context, 4 * (len(segment.dims) + 3 * len(self._grids)))
-        self._extents: list[int] | None = None
-        self._unread: set[int] = set()
-        self._results = [
-            (weakref.ref(_memory(view, buffers)), view.offset, size)
-            for view, size in segment.results
-        ]
-        bindings = [self._bindings(x, i, buffers) for i, x in enumerate(self._launches)]
+        if self._grids:
+            self._table = Allocation(context, 12 * len(self._grids))
+        bindings = [self._bindings(x, i, find) for i, x in enumerate(self._launches)]
         self._pipelines = [
             pipelines.get(launch, tuple(map(len, windows)))
             for launch, windows in zip(self._launches, bindings, strict=True)
         ]
-        self._sets = self._describe(bindings)
+        self._sets = self._describe(bindings, table)
         self._commands = self._record()
 
-    def replay(self, extents: Sequence[int]) -> None:
-        self._submit(self._commands, extents)
+    def resize(self, extents: Sequence[int]) -> None:
+        named = {dim.name: extent for dim, extent in zip(self._segment.dims, extents, strict=True)}
+        if grids := [n for size in self._grids for n in _grid(size.at(named))]:
+            self._submission.writes.append(partial(_update, self._table, grids))
 
-    def time(self, extents: Sequence[int]) -> list[tuple[float, float]]:
+    def replay(self) -> None:
+        self._submission.run = self._commands
+
+    def time(self) -> list[tuple[float, float]]:
         """Launches run one at a time here, with a timestamp after each."""
         adapter, count = self._context.adapter, len(self._launches) + 1
         if not adapter.timestamp_bits:
             raise BackendError(f"{adapter.name} has no timestamps, so it cannot be traced.")
         commands = self._record(timed=True)
-        self._submit(commands, extents)
+        self._submission.run = commands
+        self._submission.send()
         self._context.wait()
         ticks, flags = np.empty(count, np.uint64), vk.VK_QUERY_RESULT_64_BIT
         place = ticks.nbytes, ffi.from_buffer(ticks), 8, flags | vk.VK_QUERY_RESULT_WAIT_BIT
@@ -76,37 +82,26 @@ class VulkanRecording:
         seconds = ((ticks - ticks[0]) & np.uint64(2**adapter.timestamp_bits - 1)) * adapter.tick
         return list(zip(seconds.tolist(), np.diff(seconds).tolist(), strict=False))
 
-    def _submit(self, commands: Commands, extents: Sequence[int]) -> None:
-        named = {dim.name: extent for dim, extent in zip(self._segment.dims, extents, strict=True)}
-        if self._extents != list(extents):
-            self._extents = None
-            table = [*extents, *(n for size in self._grids for n in _grid(size.at(named)))]
-            self._transfers.write(self._table, 0, np.array(table, np.uint32).view(np.uint8))
-            self._extents = list(extents)
-        results = [
-            Range(cast("Allocation", memory()), offset, offset + size.at(named))
-            for memory, offset, size in self._results
-        ]
-        self._transfers.run(commands.handle, results, self._unread)
-
     def _bindings(
-        self, launch: Launch, index: int, buffers: Sequence[Buffer]
+        self, launch: Launch, index: int, find: Callable[[View], Allocation]
     ) -> list[list[Descriptor]]:
         """Each descriptor covers just its tensor, so a validation layer can check the barriers."""
         window, bindings = self._context.features.window, []
         for view in launch.given(*BUFFERS):
             if not isinstance(view, View):
                 slot = index % FAULT_SLOTS * FAULT_BYTES
-                bindings.append([(self._transfers.faults.handle, slot, FAULT_BYTES)])
+                bindings.append([(self._faults.handle, slot, FAULT_BYTES)])
                 continue
-            memory = _memory(view, buffers)
+            memory = find(view)
             stop = min(view.offset + padded(view.nbytes), memory.nbytes)
             starts = range(view.offset, stop, window)
             bindings.append([(memory.handle, start, min(window, stop - start)) for start in starts])
         return bindings
 
-    def _describe(self, bindings: list[list[list[Descriptor]]]) -> Sequence[Handle]:
-        device, table = self._context.device, [(self._table.handle, 0, self._table.nbytes)]
+    def _describe(
+        self, bindings: list[list[list[Descriptor]]], table: Allocation
+    ) -> Sequence[Handle]:
+        device, extents = self._context.device, [(table.handle, 0, table.nbytes)]
         total = sum(1 + sum(map(len, windows)) for windows in bindings)
         sizes = [vk.VkDescriptorPoolSize(STORAGE, total)]
         info = vk.VkDescriptorPoolCreateInfo(maxSets=len(bindings), pPoolSizes=sizes)
@@ -125,7 +120,7 @@ class VulkanRecording:
                 "pBufferInfo": ffi.new("VkDescriptorBufferInfo[]", descriptors),
             }
             for handle, windows in zip(sets, bindings, strict=True)
-            for binding, descriptors in enumerate((table, *windows))
+            for binding, descriptors in enumerate((extents, *windows))
         ]
         lib.vkUpdateDescriptorSets(
             device, len(writes), ffi.new("VkWriteDescriptorSet[]", writes), 0, NULL
@@ -164,14 +159,13 @@ class VulkanRecording:
         lib.vkCmdBindDescriptorSets(handle, _BIND_POINT, pipeline.layout, 0, 1, [set], 0, NULL)
         lib.vkCmdPushConstants(handle, pipeline.layout, COMPUTE, 0, len(pushed), pushed)
         if launch.groups in self._grids:
-            offset = 4 * (len(self._segment.dims) + 3 * self._grids[launch.groups])
-            lib.vkCmdDispatchIndirect(handle, self._table.handle, offset)
+            lib.vkCmdDispatchIndirect(handle, self._table.handle, 12 * self._grids[launch.groups])
         else:
             lib.vkCmdDispatch(handle, *_grid(launch.groups.limit))
 
 
-def _memory(view: View, buffers: Sequence[Buffer]) -> Allocation:
-    return cast("DeviceBuffer", view.holder(buffers)).memory
+def _update(table: Allocation, words: list[int], commands: Handle) -> None:
+    lib.vkCmdUpdateBuffer(commands, table.handle, 0, 4 * len(words), ffi.new("uint32_t[]", words))
 
 
 def _grid(groups: int) -> tuple[int, int, int]:

@@ -1,50 +1,29 @@
-"""What GPU backends share: portable kernels, weight layouts, the launcher and a binary cache."""
+"""Runs the portable kernels, and a backend's own, through that backend's stream and dialect.
 
-from ferrule.kernelkit.attention import Attention, rules_for_attention
-from ferrule.kernelkit.cache import BinaryCache
+Only these names are public. The bundled backends also import from the submodules.
+"""
+
+from ferrule.kernelkit.contract import Recording, Segment, Stream
 from ferrule.kernelkit.device import KernelDevice
-from ferrule.kernelkit.driver import Driver, Recording, Segment
-from ferrule.kernelkit.kernel import (
-    Kernel,
-    portable_kernels,
-    read_defines,
-    read_kernels,
-)
+from ferrule.kernelkit.kernel import Kernel, Parameter, portable_kernels, read_defines, read_kernels
 from ferrule.kernelkit.launch import Launch, Size, View
 from ferrule.kernelkit.layouts import foundation
-from ferrule.kernelkit.lowering import Argument, Lowering, Rule
-from ferrule.kernelkit.product_rules import rules_for_products
-from ferrule.kernelkit.products import Product
-from ferrule.kernelkit.stream import STAGING_BYTES, Stream, StreamDriver, addresses, take_fault
-from ferrule.kernelkit.variants import Entry, Variant, entry_for
+from ferrule.kernelkit.lowering import Lowering, Rule
 
 __all__ = [
-    "STAGING_BYTES",
-    "Argument",
-    "Attention",
-    "BinaryCache",
-    "Driver",
-    "Entry",
     "Kernel",
     "KernelDevice",
     "Launch",
     "Lowering",
-    "Product",
+    "Parameter",
     "Recording",
     "Rule",
     "Segment",
     "Size",
     "Stream",
-    "StreamDriver",
-    "Variant",
     "View",
-    "addresses",
-    "entry_for",
     "foundation",
     "portable_kernels",
     "read_defines",
     "read_kernels",
-    "rules_for_attention",
-    "rules_for_products",
-    "take_fault",
 ]

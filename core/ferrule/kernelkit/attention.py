@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from ferrule.ir import Node, Tensor
 from ferrule.kernelkit.launch import Size
 from ferrule.kernelkit.lowering import Argument, Lowering, Rule
+from ferrule.plugin import FEW_TOKENS
+
+Features = TypeVar("Features")
 
 
 @dataclass(frozen=True)
@@ -38,15 +42,16 @@ class Attention:
     most_keys: int
     arguments: dict[str, Argument]
     """The tensors, and all that `READ_PAGING` and `with_sink` take, by their parameters' names."""
+    only_lone: bool = False
+    """Whether tiles take the prompts, which leaves only lone tokens to be split."""
 
-    def split(
-        self, kit: Lowering, *, most: int, busy: int | None, only_lone: bool = False
-    ) -> Split:
-        """Cuts each token's keys in up to `most` parts, until there are `busy` parts in all. With
-        None there are always `most`, so that a token's sums do not depend on its batch."""
-        leading = self.sequences if only_lone else self.tokens
+    def split(self, kit: Lowering, *, most: int, busy: int, fixed: int) -> Split:
+        """Cuts each token's keys in up to `most` parts, until there are `busy` parts in all. A
+        deterministic device always has `fixed`, so that no sum depends on its batch."""
+        leading = self.sequences if self.only_lone else self.tokens
         tokens = min(self.tokens.limit, leading.limit)
-        room = most * tokens if busy is None else max(min(busy, most * tokens), 1)
+        most = fixed if kit.deterministic else most
+        room = most * tokens if kit.deterministic else max(min(busy, most * tokens), 1)
         heads = self.kv_heads * self.group
         arguments: dict[str, Argument] = {
             "parts": kit.scratch(4 * room * heads * self.y.width),
@@ -67,9 +72,23 @@ class Attention:
             kit.launch("join_splits", groups, y=self.y, **split.arguments, **shape)
 
 
-def rules_for_attention(lower: Callable[[Lowering, Attention], None]) -> dict[str, Rule]:
-    rule = Rule(lambda kit, node: lower(kit, _read(node)), ("scale", "window"))
-    return dict.fromkeys(("attention", "sink_attention"), rule)
+def rules_for_attention(
+    features: Features,
+    by_splits: Callable[[Lowering, Attention, Features], None],
+    by_tiles: Callable[[Lowering, Attention, Features], None],
+    suits_tiles: Callable[[Lowering, Attention, Features], bool] = lambda *_: True,
+) -> dict[str, Rule]:
+    """From a backend's two kernels: one that takes any token, and a faster one for prompts."""
+
+    def lower(kit: Lowering, node: Node) -> None:
+        job = _read(node)
+        many = job.tokens.limit > FEW_TOKENS and not kit.deterministic
+        job = replace(job, only_lone=many and suits_tiles(kit, job, features))
+        by_splits(kit, job, features)
+        if job.only_lone:
+            by_tiles(kit, job, features)
+
+    return dict.fromkeys(("attention", "sink_attention"), Rule(lower, ("scale", "window")))
 
 
 def _read(node: Node) -> Attention:

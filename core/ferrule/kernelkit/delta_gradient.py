@@ -6,9 +6,7 @@ from ferrule.ir import Node
 from ferrule.kernelkit.kernel import PORTABLE, read_defines
 from ferrule.kernelkit.launch import Size
 from ferrule.kernelkit.lowering import Argument, Lowering
-
-_FEWEST_THREADS = 16
-"""In any device's work group. A column or a row of the state must fit the registers of one."""
+from ferrule.kernelkit.stream import FEWEST_THREADS
 
 
 def _own_cells() -> int:
@@ -16,7 +14,8 @@ def _own_cells() -> int:
 
 
 def declines_delta_gradient(node: Node) -> str | None:
-    most = _FEWEST_THREADS * _own_cells()
+    """A column or a row of the state must fit the registers of any device's work group."""
+    most = FEWEST_THREADS * _own_cells()
     wide = any(x.width > most for x in node.outputs[:3])
     return f"a head is more than {most} wide" if wide else None
 
@@ -38,6 +37,6 @@ def lower_delta_gradient(kit: Lowering, node: Node) -> None:
     walk("delta_by_rows", k.width, v.width, terms=terms, dq=dq)
     count, steps = Size.of(*decay.shape), kit.scratch(decay.type.nbytes)
     every |= {"v": v, "terms": terms, "dq": dq, "dk": dk, "dv": dv, "dstrength": dstrength}
-    teams = count.tiles(kit.threads // _FEWEST_THREADS)
-    kit.launch("delta_finish", teams, steps=steps, lanes=_FEWEST_THREADS, count=count, **every)
+    teams = count.tiles(kit.threads // FEWEST_THREADS)
+    kit.launch("delta_finish", teams, steps=steps, lanes=FEWEST_THREADS, count=count, **every)
     kit.each("delta_decays", count, positions=positions, steps=steps, dlog=dlog, heads=heads)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,7 @@ from ferrule.errors import BackendError
 
 PORTABLE = Path(__file__).with_name("kernels")
 
-_KERNEL = re.compile(r"^KERNEL (\w+)\(([^)]*)\) \{\n(.*?)^\}\n", re.MULTILINE | re.DOTALL)
+_KERNEL = re.compile(r"^KERNEL (\w+)\(([^)]*)\) \{\n(.*?)^\}$\n?", re.MULTILINE | re.DOTALL)
 _INCLUDE = re.compile(r'^#include "(.+)"\n', re.MULTILINE)
 _DEFINE = re.compile(r"^#define (\w+) (\d+)u\b", re.MULTILINE)
 
@@ -69,10 +70,17 @@ _read: dict[Path, dict[str, Kernel]] = {}
 """Kernels are told apart by identity, so threads that read a file at once must agree on them."""
 
 
-@functools.cache
-def read_kernels(path: Path) -> dict[str, Kernel]:
+def read_kernels(path: str | os.PathLike[str]) -> dict[str, Kernel]:
     """A file's kernels by name. It may include its neighbours and the portable headers."""
+    path = Path(path)
+    if path in _read:
+        return _read[path]
     text = path.read_text(encoding="utf-8")
+    if len(_KERNEL.findall(text)) != len(re.findall(r"(?m)^\s*KERNEL\b", text)):
+        raise BackendError(
+            f"A kernel in {path.name} cannot be read. Start a line with `KERNEL name(...) {{`, "
+            "put its body on the lines below, and end it with a line that has only `}`."
+        )
     preamble = _included(_KERNEL.sub("", text), path.parent, set())
     found = {
         name: Kernel(name, _parameters(signature, f"{name} in {path.name}"), preamble, body)
@@ -89,9 +97,10 @@ def portable_kernels() -> dict[str, Kernel]:
 
 
 @functools.cache
-def read_defines(path: Path) -> dict[str, int]:
+def read_defines(path: str | os.PathLike[str]) -> dict[str, int]:
     """A file's `#define NAME 1u` lines, so that the host never repeats a kernel's numbers."""
-    return {name: int(value) for name, value in _DEFINE.findall(path.read_text(encoding="utf-8"))}
+    text = Path(path).read_text(encoding="utf-8")
+    return {name: int(value) for name, value in _DEFINE.findall(text)}
 
 
 def _included(text: str, folder: Path, seen: set[str]) -> str:

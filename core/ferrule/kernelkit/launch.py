@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import cast
 
+from ferrule.errors import BackendError
 from ferrule.ir import Dim, Node
 from ferrule.kernelkit.kernel import Kernel
 from ferrule.plugin import Buffer
@@ -23,6 +24,8 @@ class Size:
     @classmethod
     def of(cls, *lengths: int | Dim) -> Size:
         """The product of some axes of a shape."""
+        if sum(isinstance(length, Dim) for length in lengths) > 1:
+            raise BackendError("A Size follows one run-time length at most.")
         size = cls(1)
         for length in lengths:
             size = replace(size, dim=length) if isinstance(length, Dim) else size * length
@@ -35,7 +38,8 @@ class Size:
 
     def tiles(self, per: int) -> Size:
         """How many tiles of `per` cover it."""
-        assert self.per == 1
+        if self.per != 1:
+            raise BackendError("A Size that counts tiles cannot be cut into tiles again.")
         return replace(self, per=per)
 
     def at(self, extents: Mapping[str, int]) -> int:
@@ -89,7 +93,7 @@ class Launch:
     """Work groups, in one dimension. Launching more is harmless: they return at once."""
     threads: int
     arguments: tuple[View | int | float | None, ...]
-    """One for each of the kernel's fields. The driver supplies a `Fault` or a `Shared`."""
+    """One for each of the kernel's fields. The stream supplies a `Fault` or a `Shared`."""
 
     @property
     def constants(self) -> dict[str, int]:

@@ -10,9 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from ferrule.ir import Dim
-from ferrule.kernelkit.driver import Driver, Recording, Segment
+from ferrule.kernelkit.contract import Segment
 from ferrule.kernelkit.launch import Launch, Size, View, into_waves
 from ferrule.kernelkit.lowering import Loop
+from ferrule.kernelkit.stream import Replay, StreamDriver
 from ferrule.plugin import Buffer, KernelTime
 
 
@@ -39,7 +40,7 @@ class Launcher:
 
     def __init__(
         self,
-        driver: Driver,
+        driver: StreamDriver,
         steps: Sequence[Launch | Loop],
         dims: Sequence[Dim],
         results: Sequence[tuple[View, Size]],
@@ -49,7 +50,7 @@ class Launcher:
         self._parts = _parts(steps, dims, results)
         self._scratch = scratch
         self._bound: list[weakref.ref[Buffer]] = []
-        self._recordings: dict[Segment, Recording] = {}
+        self._recordings: dict[Segment, Replay] = {}
 
     def run(self, buffers: Sequence[Buffer], extents: Sequence[int]) -> None:
         for _, recording in self._recorded(buffers):
@@ -66,7 +67,7 @@ class Launcher:
                 times.append(KernelTime(launch.kernel.name, launch.node, start, seconds))
         return times
 
-    def _recorded(self, buffers: Sequence[Buffer]) -> Iterator[tuple[Segment, Recording]]:
+    def _recorded(self, buffers: Sequence[Buffer]) -> Iterator[tuple[Segment, Replay]]:
         # Held weakly, or an idle plan would keep the cache or scratch that another has outgrown.
         buffers = *buffers, self._scratch.buffer
         bound = list(map(weakref.ref, buffers))

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from ferrule.errors import BackendError
 from ferrule.ir import Body, Dim, DType, Graph, Node, Tensor, TensorType, Weight
 from ferrule.ir.dtypes import WRITABLE
 from ferrule.ir.tensor import State
@@ -17,7 +18,17 @@ from ferrule.kernelkit.launch import Launch, Size, Values, View
 from ferrule.kernelkit.layouts import GROUP, format_of
 from ferrule.plugin import ALIGNMENT, Program
 
-Argument = Tensor | View | Values | Size | int | float
+Argument = Tensor | View | Size | int | float
+
+_WHOLE = int, np.integer, np.bool_
+_TAKES: dict[str, tuple[str, tuple[type, ...]]] = {
+    **dict.fromkeys(("In", "Out"), ("a tensor or a View", (Tensor, View))),
+    **dict.fromkeys(("uint", "Constant"), ("an integer", _WHOLE)),
+    "float": ("a number", (float, np.floating, *_WHOLE)),
+    "Size": ("a Size or an integer", (Size, *_WHOLE)),
+    "Values": ("a tensor", (Tensor,)),
+}
+"""What a rule passes for each kind of parameter. The stream supplies the other kinds."""
 
 
 @dataclass(frozen=True)
@@ -41,13 +52,19 @@ class Lowering:
     """What a rule works with. A tensor may stand for any `In`, `Out` or `Values` argument."""
 
     def __init__(
-        self, program: Program, rules: Mapping[str, Rule], heap: Heap, threads: int
+        self,
+        program: Program,
+        rule_for: Callable[[Node], Rule | str],
+        heap: Heap,
+        threads: int,
+        deterministic: bool,
     ) -> None:
         self.threads = threads
         """In a work group of a portable kernel: a power of two."""
+        self.deterministic = deterministic
         self.scratch_bytes = ALIGNMENT
         self._program = program
-        self._rules = rules
+        self._rule_for = rule_for
         self._heap = heap
         self._operands: dict[Tensor, Tensor] = {}
         self._temporaries: dict[Tensor, View] = {}
@@ -57,26 +74,25 @@ class Lowering:
         self._scratch_used = 0
         self._node: Node
 
-    def launch(self, kernel: Kernel | str, groups: Size, /, **arguments: Argument) -> None:
+    def launch(self, kernel: Kernel | str, groups: Size | int, /, **arguments: Argument) -> None:
         """Adds a launch of a kernel, or of the portable one with that name. The argument
         `threads` sets the size of its work groups."""
-        threads = arguments.pop("threads", self.threads)
-        assert isinstance(threads, int)
         kernel = portable_kernels()[kernel] if isinstance(kernel, str) else kernel
+        threads = self._threads(arguments)
+        arguments.pop("threads", None)
+        _check_arguments(kernel, arguments)
         fields: list[View | int | float | None] = []
         for parameter in kernel.parameters:
-            if parameter.kind in ("Fault", "Shared"):
-                fields.append(None)
-            else:
-                fields += self._fields(parameter.kind, arguments.pop(parameter.name))
-        if arguments:
-            raise TypeError(f"Kernel {kernel.name} has no parameter {', '.join(arguments)}.")
-        launch = Launch(kernel, self._node, groups, threads, tuple(fields))
-        self._steps.append(launch)
+            given = arguments.get(parameter.name)
+            fields += [None] if given is None else self._fields(parameter.kind, given)
+        self._steps.append(Launch(kernel, self._node, _size(groups), threads, tuple(fields)))
 
-    def each(self, kernel: Kernel | str, count: Size, /, **arguments: Argument) -> None:
+    def each(self, kernel: Kernel | str, count: Size | int, /, **arguments: Argument) -> None:
         """A launch with a thread for each of `count` items, which is also passed as `count`."""
-        self.launch(kernel, count.tiles(self.threads), count=count, **arguments)
+        if "count" in arguments:
+            raise BackendError("`each` passes `count` itself. For another value, use `launch`.")
+        groups = _size(count).tiles(self._threads(arguments))
+        self.launch(kernel, groups, count=count, **arguments)
 
     def scratch(self, nbytes: int) -> View:
         """Bytes that last until the node is done. They follow the buffers of a run."""
@@ -91,9 +107,9 @@ class Lowering:
         self._temporaries[tensor] = self.scratch(tensor.type.nbytes)
         return tensor
 
-    def table(self, numbers: Sequence[Sequence[int]]) -> View:
+    def table(self, rows: Sequence[Sequence[int]]) -> View:
         """Unsigned integers that are too many to pass as arguments."""
-        data = np.array(numbers, np.uint32).tobytes()
+        data = np.array(rows, np.uint32).tobytes()
         if data not in self._tables:
             self._tables[data] = self._heap.put(np.frombuffer(data, np.uint8))
         return self._tables[data]
@@ -115,12 +131,10 @@ class Lowering:
         outer, self._steps = self._steps, []
         for node in graph.nodes:
             self._node, self._scratch_used = node, 0
-            if node.op.name == "scan":
-                self._loop(node, node.attrs["body"])
-            elif node.op.name != "reshape":
-                self._rules[node.op.name].lower(self, node)
-            elif node.inputs[0] not in self._program.slots:
-                self._copy(node.inputs[0], node.outputs[0])
+            rule = self._rule_for(node)
+            if isinstance(rule, str):
+                raise BackendError(f"{node.op.name} cannot be compiled: {rule}.")
+            rule.lower(self, node)
         steps, self._steps = self._steps, outer
         return steps
 
@@ -133,21 +147,32 @@ class Lowering:
             return self._temporaries.get(tensor) or self.view(self._operands[tensor])
         return View(slot.buffer, slot.offset, tensor.type.nbytes)
 
+    def _threads(self, arguments: dict[str, Argument]) -> int:
+        threads = arguments.get("threads", self.threads)
+        if not isinstance(threads, int) or threads < 1:
+            raise BackendError(f"A launch's `threads` is a positive integer, not {threads!r}.")
+        return threads
+
     def _fields(self, kind: str, argument: Argument) -> list[View | int | float]:
-        if isinstance(argument, Tensor):
-            argument = self.values(argument) if kind == "Values" else self.view(argument)
-        if isinstance(argument, Values):
-            return [argument.view, argument.format, argument.groups]
+        if isinstance(argument, Tensor) and kind == "Values":
+            values = self.values(argument)
+            return [values.view, values.format, values.groups]
+        if isinstance(argument, Tensor | View):
+            return [self.view(argument) if isinstance(argument, Tensor) else argument]
         if isinstance(argument, Size):
-            assert kind == "Size" and argument.per == 1
             dim = 1 + self._program.graph.dims.index(argument.dim) if argument.dim else 0
             return [dim, argument.scale]
-        if isinstance(argument, View):
-            return [argument]
+        if kind == "Size":
+            return [0, int(argument)]
         return [float(argument) if kind == "float" else int(argument)]
 
-    def _loop(self, node: Node, body: Body) -> None:
+    def _reshape(self, node: Node) -> None:
+        if node.inputs[0] not in self._program.slots:
+            self._copy(node.inputs[0], node.outputs[0])
+
+    def _loop(self, node: Node) -> None:
         """Carried values live in the loop's outputs."""
+        body: Body = node.attrs["body"]
         (count, *operands), (index, *parameters) = node.inputs, body.parameters
         self._operands.update(zip(parameters, operands, strict=True))
         for first, carried in zip(operands, node.outputs, strict=False):
@@ -162,3 +187,30 @@ class Lowering:
     def _copy(self, x: Tensor, y: Tensor) -> None:
         whole = {"run": 1, "x_stride": 1, "x_start": 0, "y_stride": 1, "y_start": 0}
         self.each("copy", Size.of(*y.shape), x=x, y=y, **whole)
+
+
+STRUCTURAL = {
+    "reshape": Rule(Lowering._reshape, ("shape",)),
+    "scan": Rule(Lowering._loop, ("body", "limit")),
+}
+
+
+def _size(count: Size | int) -> Size:
+    return count if isinstance(count, Size) else Size(count)
+
+
+def _check_arguments(kernel: Kernel, arguments: dict[str, Argument]) -> None:
+    kinds = {x.name: x.kind for x in kernel.parameters if x.kind in _TAKES}
+    if kinds.keys() != arguments.keys():
+        raise BackendError(
+            f"Kernel {kernel.name} takes {', '.join(kinds)}."
+            + "".join(f" It was not given {name}." for name in kinds if name not in arguments)
+            + "".join(f" It does not take {name}." for name in arguments if name not in kinds)
+        )
+    for name, given in arguments.items():
+        wanted, types = _TAKES[kinds[name]]
+        if not isinstance(given, types):
+            found = type(given).__name__
+            raise BackendError(f"Kernel {kernel.name} takes {wanted} as {name}, and got {found}.")
+        if isinstance(given, Size) and given.per != 1:
+            raise BackendError(f"Kernel {kernel.name} cannot take a count of tiles as {name}.")

@@ -5,25 +5,36 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import TypeVar
 
 from ferrule.ir import Node
 from ferrule.kernelkit.launch import Size
-from ferrule.kernelkit.long_tail import LONG_TAIL
 from ferrule.kernelkit.lowering import Lowering, Rule
 from ferrule.kernelkit.products import Product
 from ferrule.kernelkit.transposed import lower_in_slices, lower_in_tiles
 
+Features = TypeVar("Features")
 
-def rules_for_products(lower: Callable[[Lowering, Product], None]) -> dict[str, Rule]:
-    """Rules for `matmul`, its fusions, the products with experts and the transposed ones. Batched
-    matrices are left to the portable kernel."""
+
+def rules_for_products(
+    features: Features,
+    matvec: Callable[[Lowering, Product, Features], None],
+    tiled: Callable[[Lowering, Product, Features], None],
+    suits_matvec: Callable[[Product, Features], bool] = lambda *_: True,
+) -> dict[str, Rule]:
+    """Rules for `matmul`, its fusions, the products with experts and the transposed ones, from a
+    backend's two kernels. `matvec` is given up to three matrices at once. A token's bits differ
+    between the two, so a deterministic device takes `matvec` for any batch."""
+
+    def lower(kit: Lowering, product: Product) -> None:
+        if (kit.deterministic or product.few) and suits_matvec(product, features):
+            for first in range(0, len(product.targets), 3):
+                matvec(kit, replace(product, targets=product.targets[first : first + 3]), features)
+        else:
+            tiled(kit, product, features)
 
     def plain(kit: Lowering, node: Node) -> None:
-        product = _read(node)
-        if all(len(w.shape) == 2 and not w.type.dim for w in product.matrices):
-            lower(kit, product)
-        else:
-            LONG_TAIL["matmul"].lower(kit, node)
+        lower(kit, _read(node))
 
     def routed(kit: Lowering, node: Node) -> None:
         (x, ids, *gates, w), (y,) = node.inputs, node.outputs
@@ -49,8 +60,9 @@ def rules_for_products(lower: Callable[[Lowering, Product], None]) -> dict[str, 
 
 
 def _declines(node: Node) -> str | None:
-    varying = node.op.name != "matmul" and any(w.type.dim for w in node.inputs[node.op.matrices])
-    return "a fused matrix must have a fixed number of rows" if varying else None
+    """The portable `matmul` takes what this leaves."""
+    fixed = all(len(w.shape) == 2 and not w.type.dim for w in node.inputs[node.op.matrices])
+    return None if fixed else "a fused matrix must have a fixed number of rows"
 
 
 def _read(node: Node) -> Product:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from ferrule.ir import Tensor
+from ferrule.ir import BF16, F32, MXFP4, Tensor
 from ferrule.kernelkit.kernel import PORTABLE, read_defines
 from ferrule.kernelkit.launch import Size, View
 from ferrule.kernelkit.long_tail import activation_code
@@ -16,6 +16,9 @@ from ferrule.plugin import FEW_TOKENS
 
 Place = Tensor | View
 Form = Literal["floats", "halves", "codes"]
+
+BEYOND_HALVES = F32, BF16, MXFP4
+"""The types of weights whose range a half does not have."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,11 @@ class Product:
         return [w.type.bounds[-2] for w, _ in self.targets]
 
     @property
+    def ragged(self) -> bool:
+        """Whether a row ends within a piece of eight values."""
+        return self.x.width % 8 != 0
+
+    @property
     def ending(self) -> int:
         """As `endings.h` numbers them."""
         code = read_defines(PORTABLE / "endings.h")
@@ -73,9 +81,14 @@ class Product:
             return code["GATED"] + activation_code(self.activation)
         return code["ADDED" if self.residual else "PLAIN"]
 
-    def in_threes(self) -> list[Product]:
-        starts = range(0, len(self.targets), 3)
-        return [replace(self, targets=self.targets[first : first + 3]) for first in starts]
+    def row_tiles(self, rows: int) -> int:
+        """How many tiles of that many rows the targets have in all."""
+        return sum(-(-height // rows) for height in self.heights)
+
+    def batch(self, kit: Lowering, most: int) -> int:
+        """How many tokens share a read of the weights: one, or `most`. One form of a kernel for
+        every batch is what makes a row's bits the same in all of them."""
+        return most if (kit.deterministic or self.tokens.limit > 1) and not self.ids else 1
 
     def slots(self) -> dict[str, Argument]:
         """For a kernel that takes three matrices at once: `w0`, `y0`, `rows0` and so on, with the
@@ -126,17 +139,21 @@ class Product:
         routing: dict[str, Argument] = {"routes": self.routes or self.x, "experts": self.experts}
         return routing | {"width": self.x.width, "tokens": self.tokens}
 
-    def one_by_one(
-        self, kit: Lowering, multiply: Callable[[Tensor, Place, int, Place], None]
-    ) -> None:
-        """Calls `multiply(w, y, ending, other)` for each matrix, the gate first."""
+    def one_by_one(self, kit: Lowering) -> Iterator[tuple[Tensor, int, dict[str, Argument]]]:
+        """For a kernel that takes one matrix: each of them, the gate first, with its height and
+        its arguments, which are `w`, `y`, `rows`, `ending`, `other` and the `tiling`."""
+
+        def job(w: Tensor, **own: Argument) -> tuple[Tensor, int, dict[str, Argument]]:
+            rows = w.type.bounds[-2]
+            return w, rows, self.tiling() | own | {"w": w, "rows": rows}
+
         other: Place = self.residual or self.x
         if self.gate:
             gates = kit.scratch(4 * self.tokens.limit * self.heights[0])
-            multiply(self.gate, gates, replace(self, gate=None).ending, other)
+            yield job(self.gate, y=gates, ending=replace(self, gate=None).ending, other=other)
             other = gates
         for w, y in self.targets:
-            multiply(w, y, self.ending, other)
+            yield job(w, y=y, ending=self.ending, other=other)
 
     def operands(self, kit: Lowering) -> Callable[[Form], tuple[Place, Place]]:
         """Gives the tokens in a form, and their scales. Each form is made once, when it is first

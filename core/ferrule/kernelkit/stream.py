@@ -1,4 +1,4 @@
-"""A whole `Driver`, for an API with a queue that runs its commands in order.
+"""Buffers and runs, on top of a backend's `Stream`.
 
 Small writes wait for the next launch, and a run's results are copied back right behind it. So a
 step's inputs, kernels and outputs cost one wait. A result that the host left unread, because it was
@@ -9,19 +9,17 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar, cast
+from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 
 from ferrule import system
 from ferrule.errors import BackendError, InputError
 from ferrule.ir import Array
-from ferrule.kernelkit.driver import Recording, Segment
+from ferrule.kernelkit.contract import Memory, Recording, Segment, Stream
 from ferrule.kernelkit.launch import View
 from ferrule.plugin import Buffer, DeviceInfo, Metered, Peered
 
-Memory = Any
-"""What a stream allocates."""
 Result = TypeVar("Result")
 
 STAGING_BYTES = 16 << 20
@@ -29,6 +27,7 @@ STAGING_BYTES = 16 << 20
 _PART_BYTES = 2 << 20
 """A long write is sent in parts, so that one crosses the bus while the next is staged."""
 _UNIT = 16
+FEWEST_THREADS = 16
 
 _forks = 0
 """Counted, since asking for the process's id would cost a step several system calls."""
@@ -40,46 +39,6 @@ def _forked() -> None:
 
 
 system.after_fork(_forked)
-
-
-class Stream(Protocol):
-    """Every method but `close`, a recording's too, is called inside `with stream`. Only `wait`
-    need wait. It may also be `Metered`, and `Peered`, with its own memory in place of buffers."""
-
-    @property
-    def threads(self) -> int:
-        """The size of a work group for the portable kernels: a power of two, and at least 8."""
-
-    @property
-    def up(self) -> memoryview:
-        """Host bytes that uploads come from: at least 2 MiB, and best pinned."""
-
-    @property
-    def down(self) -> memoryview:
-        """Host bytes that downloads go to."""
-
-    def __enter__(self) -> object: ...
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object, /) -> None: ...
-
-    def allocate(self, nbytes: int) -> Memory:
-        """Zeros, which allow weak references and outlive the work that uses them. `nbytes` is a
-        positive multiple of 16."""
-
-    def upload(self, memory: Memory, offset: int, length: int, place: int) -> None:
-        """From that place in `up`."""
-
-    def download(self, memory: Memory, offset: int, length: int, place: int) -> None:
-        """To that place in `down`."""
-
-    def record(self, segment: Segment, find: Callable[[View], Memory], table: Memory) -> Recording:
-        """The recording must not keep what `find` gives alive. At each replay, `table` has the
-        extents, as 32-bit words."""
-
-    def wait(self) -> tuple[int, int] | None:
-        """Gives the index and the bound, if a kernel has reported any since the last wait."""
-
-    def close(self) -> None: ...
 
 
 def take_fault(report: memoryview) -> tuple[int, int] | None:
@@ -102,7 +61,13 @@ class _Loan(NamedTuple):
 
 class StreamDriver:
     def __init__(self, stream: Stream) -> None:
-        self.threads = stream.threads
+        self.threads = threads = stream.threads
+        if threads < FEWEST_THREADS or threads & threads - 1:
+            raise BackendError(
+                f"A stream's `threads` is a power of two from {FEWEST_THREADS}, not {threads}."
+            )
+        if len(stream.up) < _PART_BYTES or not len(stream.down):
+            raise BackendError(f"A stream's `up` and `down` take at least {_PART_BYTES:,} bytes.")
         self._stream = stream
         self._open, self._forks = True, _forks
         self._writes: list[tuple[Memory, int, int, int]] = []
@@ -122,14 +87,14 @@ class StreamDriver:
             self._busy = True
             return _Buffer(self, self._stream.allocate(nbytes), nbytes)
 
-    def record(self, segment: Segment, buffers: Sequence[Buffer]) -> _Recording:
+    def record(self, segment: Segment, buffers: Sequence[Buffer]) -> Replay:
         def find(view: View) -> Memory:
             return cast("_Buffer", view.holder(buffers)).memory
 
         table = self.allocate(4 * len(segment.dims))
         with self._stream:
             work = self._stream.record(segment, find, table.memory)
-        return _Recording(self, segment, work, find, table)
+        return Replay(self, segment, work, find, table)
 
     def free_memory(self) -> int | None:
         self._check()
@@ -183,33 +148,34 @@ class StreamDriver:
             self._writes.append((memory, offset, length, place))
 
     def _read(self, memory: Memory, offset: int, data: Array) -> None:
-        down = self._stream.down
-        for first in range(0, len(data), len(down)):
-            part = data.data[first : first + len(down)]
-            place = self._fetch(memory, offset + first, len(part))
-            self._wait()
-            part[:] = down[place : place + len(part)]
-        self._unread.discard(offset)
+        down, length = self._stream.down, len(data)
+        if length > len(down):
+            for first in range(0, length, len(down)):
+                self._read(memory, offset + first, data[first : first + len(down)])
+            return
+        place = self._fetch(memory, offset, length) if length else 0
         self._wait()
+        data.data[:] = down[place : place + length]
+        self._unread.discard(offset)
         if self._fault:
             (index, bound), self._fault = self._fault, None
             raise InputError(f"An index is out of range: {index} is not in 0 to {bound - 1}.")
 
     def _launch(
         self,
-        work: Callable[[Sequence[int]], Result],
-        extents: Sequence[int],
+        start: Callable[[], Result],
         results: Iterable[tuple[weakref.ref[Memory], int, int]],
         unread: set[int],
     ) -> Result:
-        """Sends the staged writes, then `work`, then as many of `results` as there is room for."""
+        """Sends the staged writes, the work, and as many of `results` as there is room for."""
         self._check()
         with self._stream:
             self._send()
             self._unread, self._fetched, self._busy = unread, [], True
-            outcome = work(extents)
-            self._download([result for result in results if result[1] not in unread])
-            unread |= {offset for _, offset, _, _ in self._fetched}
+            outcome = start()
+            self._download([x for x in results if x[1] not in unread] if unread else results)
+            for _, offset, _, _ in self._fetched:
+                unread.add(offset)
         return outcome
 
     def _check(self) -> None:
@@ -273,7 +239,9 @@ class _Buffer:
             raise BackendError(f"{length:,} bytes at {offset:,} lie outside their buffer.")
 
 
-class _Recording:
+class Replay:
+    """A stream's recording, with the extents that go before it and the results that follow."""
+
     def __init__(
         self,
         driver: StreamDriver,
@@ -294,16 +262,23 @@ class _Recording:
         """The results, at the last extents."""
 
     def replay(self, extents: Sequence[int]) -> None:
-        self._resize(extents)
-        self._driver._launch(self._work.replay, extents, self._ranges, self._unread)
+        start = self._sized(self._work.replay, extents)
+        self._driver._launch(start, self._ranges, self._unread)
 
     def time(self, extents: Sequence[int]) -> Sequence[tuple[float, float]]:
-        self._resize(extents)
-        return self._driver._launch(self._work.time, extents, (), set())
+        return self._driver._launch(self._sized(self._work.time, extents), (), set())
 
-    def _resize(self, extents: Sequence[int]) -> None:
-        if self._extents != list(extents):
-            self._extents, named = None, dict(zip(self._names, extents, strict=True))
-            self._table.write(0, np.array(extents, np.uint32).view(np.uint8))
-            self._ranges = [(held, offset, size.at(named)) for held, offset, size in self._results]
+    def _sized(self, start: Callable[[], Result], extents: Sequence[int]) -> Callable[[], Result]:
+        """New extents are staged now, and the stream hears of them as part of the launch."""
+        if self._extents == list(extents):
+            return start
+        self._extents, named = None, dict(zip(self._names, extents, strict=True))
+        self._table.write(0, np.array(extents, np.uint32).view(np.uint8))
+        self._ranges = [(held, offset, size.at(named)) for held, offset, size in self._results]
+
+        def resized() -> Result:
+            self._work.resize(extents)
             self._extents = list(extents)
+            return start()
+
+        return resized

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ferrule.ir import BF16, F16, F32, MXFP4, Node
+from ferrule.ir import F16, F32, Node
 from ferrule.kernelkit.blocks import Tile
 from ferrule.kernelkit.launch import Size
 from ferrule.kernelkit.layouts import GROUP
 from ferrule.kernelkit.lowering import Lowering
-from ferrule.kernelkit.products import Product
+from ferrule.kernelkit.products import BEYOND_HALVES, Product
 
 SLICE_BYTES = 64 << 20
 """The most that decoded weights take. Only a vocabulary's matrix, or a large model's, needs more
@@ -37,7 +37,7 @@ def lower_in_slices(lower: Callable[[Lowering, Product], None], kit: Lowering, n
     """`matmul_transposed` by a backend's own product, on slices of w's rows that are decoded and
     turned. That costs one pass over the weights, and every token then runs on the matrix cores."""
     (x, w), (y,) = node.inputs, node.outputs
-    if w.dtype in (F32, BF16, MXFP4):  # Halves do not have their range.
+    if w.dtype in BEYOND_HALVES:
         lower_in_tiles(kit, node)
         return
     groups = -(-x.width // GROUP)
