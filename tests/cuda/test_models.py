@@ -4,36 +4,18 @@ import pytest
 
 from ferrule import runtime
 from ferrule_cuda.memory import Allocation
-from tests.kernelkit.engine_checks import EngineChecks
 from tests.kernelkit.gpu_checks import (
-    DecoderChecks,
-    IndexChecks,
-    MemoryChecks,
-    ModelChecks,
-    ThreadChecks,
     greedy,
     logits,
     mean_kl,
 )
-from tests.kernelkit.hybrid_checks import HybridChecks
-from tests.models.oracles import ArchitectureChecks
+from tests.kernelkit.suites import GpuChecks
 from tests.models.tiny import random_ids, write_llama
 from tests.text.vocabularies import SMOLLM
-from tests.train.learners import TrainingChecks
 
 
 @pytest.mark.usefixtures("gpu")
-class TestOnTheEmulation(
-    ArchitectureChecks,
-    TrainingChecks,
-    ModelChecks,
-    MemoryChecks,
-    ThreadChecks,
-    IndexChecks,
-    DecoderChecks,
-    HybridChecks,
-    EngineChecks,
-):
+class TestOnTheEmulation(GpuChecks):
     backend = "cuda"
     allocation = Allocation
 

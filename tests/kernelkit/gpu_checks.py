@@ -61,6 +61,15 @@ def opened(backend):
     return found.open(found.select(backend), DeviceOptions())
 
 
+def strictly(backend, graph):
+    return runtime.compile(graph, backend, strict=True)
+
+
+def outputs_of(backend, graph, **inputs):
+    with strictly(backend, graph) as run:
+        return run(**inputs)
+
+
 def replace_with_less(monkeypatch, kind, *methods):
     """By a new class, since `isinstance` remembers which ones have met a protocol."""
     kept = {name: x for name, x in vars(kind).items() if name not in (*methods, "__dict__")}
@@ -266,15 +275,12 @@ class ThreadChecks:
 class IndexChecks:
     backend: str
 
-    def compiled(self, graph):
-        return contextlib.closing(runtime.compile(graph, self.backend, strict=True))
-
     @pytest.mark.parametrize("bad", [-1, 5, 2**31 - 1])
     def test_a_bad_index_is_named(self, bad):
         at, table = ir.input("at", [1], ir.I32), ir.constant(np.eye(5))
         written = ir.scatter(ir.state("pool", [5, 5]), at, ir.constant(np.ones((1, 5))))
         for y in (ir.gather(table, at), written + 0):
-            with self.compiled(ir.Graph({"y": y})) as run:
+            with strictly(self.backend, ir.Graph({"y": y})) as run:
                 with pytest.raises(ferrule.InputError, match=f"{bad} is not in 0 to 4"):
                     run(at=[bad])
                 assert run(at=[4])["y"].any()
@@ -285,7 +291,7 @@ class IndexChecks:
         inputs = batch.inputs()
         wrong = {**inputs, name: np.full_like(inputs[name], 1000)}
         with (
-            self.compiled(batch.graph(inputs)) as run,
+            strictly(self.backend, batch.graph(inputs)) as run,
             pytest.raises(ferrule.InputError, match="out of range"),
         ):
             run(**wrong)
@@ -296,16 +302,12 @@ class DialectChecks:
 
     backend: str
 
-    def outputs(self, graph, **inputs):
-        with contextlib.closing(runtime.compile(graph, self.backend, strict=True)) as run:
-            return run(**inputs)
-
     def test_sines_are_right_at_any_angle(self):
         rng = np.random.default_rng(0)
         angles = np.float32(rng.choice([-1, 1], 50000) * 2 ** rng.uniform(-30, 127.9, 50000))
         angles[:20000] = rng.uniform(-20, 20, 20000)
         x = ir.input("x", angles.shape)
-        outputs = self.outputs(ir.Graph({"sin": ir.sin(x), "cos": ir.cos(x)}), x=angles)
+        outputs = outputs_of(self.backend, ir.Graph({"sin": ir.sin(x), "cos": ir.cos(x)}), x=angles)
         for name, actual in outputs.items():
             np.testing.assert_allclose(actual, getattr(np, name)(angles.astype(float)), 0, 2e-7)
 
@@ -319,15 +321,13 @@ class DialectChecks:
         values = np.resize([values, -values], (2 * len(values) // width + 1, width))
         pool = ir.state("pool", values.shape, ir.F16)
         stored = ir.scatter(pool, ir.constant(range(len(values))), ir.constant(values))
-        actual = self.outputs(ir.Graph({"y": ir.cast(stored, dtype=ir.F32)}))["y"]
+        actual = outputs_of(self.backend, ir.Graph({"y": ir.cast(stored, dtype=ir.F32)}))["y"]
         with np.errstate(over="ignore"):
             np.testing.assert_array_equal(actual, values.astype(np.float16))
 
 
 class DecoderChecks:
     backend: str
-
-    outputs = DialectChecks.outputs
 
     @pytest.mark.parametrize("dtype", WEIGHT_TYPES, ids=str)
     def test_repacked_weights_decode_exactly_as_in_the_gguf_package(self, monkeypatch, dtype):
@@ -361,18 +361,22 @@ class DecoderChecks:
         graph = batch._attend(limit, inputs["table"].shape, pools)
         del inputs["k"], inputs["v"]
         expected = ir.evaluate(graph, inputs)["out"]
-        np.testing.assert_allclose(self.outputs(graph, **inputs)["out"], expected, atol=1e-2)
+        np.testing.assert_allclose(
+            outputs_of(self.backend, graph, **inputs)["out"], expected, atol=1e-2
+        )
 
     def assert_same_bits(self, weight):
         table, rows = ir.constant(weight), ir.constant(range(weight.shape[0]))
         graph = ir.Graph({"cast": ir.cast(table, dtype=ir.F32), "gather": ir.gather(table, rows)})
-        for actual in self.outputs(graph).values():
+        for actual in outputs_of(self.backend, graph).values():
             np.testing.assert_array_equal(actual.view("u4"), gguf_values(weight).view("u4"))
 
     @pytest.mark.parametrize("dtype", [ir.Q4_K, ir.IQ1_M], ids=str)
     def test_a_state_that_nothing_can_write_is_zeros(self, dtype):
         w, x = ir.state("w", [3, 256], dtype), ir.constant(np.ones((20, 256)))
-        found = self.outputs(ir.Graph({"w": ir.cast(w, dtype=ir.F32), "y": ir.matmul(x, w)}))
+        found = outputs_of(
+            self.backend, ir.Graph({"w": ir.cast(w, dtype=ir.F32), "y": ir.matmul(x, w)})
+        )
         assert not found["w"].any() and not found["y"].any()
 
 

@@ -1,7 +1,6 @@
 """What every backend over kernelkit does with experts, recurrent states and sliding windows, beyond
 the conformance suite. Its tests subclass these, and set `backend`."""
 
-import contextlib
 from dataclasses import replace
 
 import numpy as np
@@ -9,14 +8,14 @@ import pytest
 
 import ferrule
 from benchmarks import synthetic
-from ferrule import ir, runtime
+from ferrule import ir
 from ferrule.conformance.draws import layer_stack, normal
 from ferrule.conformance.paged_batch import PagedBatch
 from ferrule.conformance.recurrences import Convolution, DeltaNet, Run
 from ferrule.conformance.tolerances import HALF, INT8
 from ferrule.ir.ops import fused
 from scripts.gpu_check.jobs.speed import worst_error
-from tests.kernelkit.gpu_checks import logits
+from tests.kernelkit.gpu_checks import logits, strictly
 from tests.models.tiny import random_ids
 
 RECURRENCES = {"causal_conv": Convolution(5, 4), "delta_net": DeltaNet(2, 8, 3)}
@@ -47,13 +46,10 @@ def over_four_slots(op, rng):
 class HybridChecks:
     backend: str
 
-    def strictly(self, graph):
-        return contextlib.closing(runtime.compile(graph, self.backend, strict=True))
-
     @pytest.mark.parametrize("limit", [3, 40])
     def test_a_bad_expert_is_named(self, limit):
         inputs = experts_inputs(3)
-        with self.strictly(experts_graph(ir.F16, limit)) as run:
+        with strictly(self.backend, experts_graph(ir.F16, limit)) as run:
             before = run(**inputs)["y"].copy()
             for bad in (-1, 5, 2**31 - 1):
                 ids = inputs["ids"].copy()
@@ -66,7 +62,7 @@ class HybridChecks:
     def test_experts_take_activations_that_no_half_holds(self, limit):
         graph, inputs = experts_graph(ir.F16, limit), experts_inputs(3)
         inputs["x"] *= np.float32([[1e6], [1], [1e3]])
-        with self.strictly(graph) as run:
+        with strictly(self.backend, graph) as run:
             assert worst_error(run(**inputs)["y"], ir.evaluate(graph, inputs)["y"]) < 8 * HALF
 
     @pytest.mark.parametrize("name", ["runs", "sources", "targets"])
@@ -75,7 +71,7 @@ class HybridChecks:
         rng, op = np.random.default_rng(0), RECURRENCES[op]
         every_slot = Run.inputs([Run(2, 0, slot, slot) for slot in range(4)]) | op.tokens(rng, 8)
         inputs = Run.inputs([Run(6, 2, 1, 1)]) | op.tokens(rng, 6)
-        with self.strictly(over_four_slots(op, rng)) as run:
+        with strictly(self.backend, over_four_slots(op, rng)) as run:
             before = run(**every_slot)["slots"].copy()
             for bad in (-1, 4, 2**31 - 1):
                 with pytest.raises(ferrule.InputError, match=f"{bad} is not in 0 to"):
@@ -90,7 +86,7 @@ class HybridChecks:
         inputs = batch.inputs()
         inputs["table"][:, : 84 // 4] = -1
         graph = batch.graph(inputs)
-        with self.strictly(graph) as run:
+        with strictly(self.backend, graph) as run:
             actual = run(**inputs)["out"]
         np.testing.assert_allclose(actual, ir.evaluate(graph, inputs)["out"], atol=1e-2)
 

@@ -29,13 +29,20 @@ def test_a_file_of_kernels(tmp_path):
     ]
     assert (first.body, second.body) == ("  if (a) {\n  }\n", "  b();\n")
     assert first.preamble.count("uint split_count(") == 1 and "KERNEL" not in first.preamble
-    assert read_defines(tmp_path / "own.h") == {"BLOCK": 16}
+    assert read_defines(str(tmp_path / "own.h")) == {"BLOCK": 16}
 
 
 @pytest.mark.parametrize("parameter", ["double x", "uint", "const uint x"])
 def test_a_bad_parameter_is_named(tmp_path, parameter):
     (tmp_path / "bad.c").write_text(f"KERNEL bad(Out y, {parameter}) {{\n}}\n")
     with pytest.raises(BackendError, match=f"bad in bad.c has the parameter '{parameter}'"):
+        read_kernels(tmp_path / "bad.c")
+
+
+@pytest.mark.parametrize("first", ["KERNEL a(Out y) { b(); }", "KERNEL a(Out y)\n{\n}"])
+def test_a_kernel_that_cannot_be_read_is_not_passed_over(tmp_path, first):
+    (tmp_path / "bad.c").write_text(f"{first}\nKERNEL good(Out y) {{\n}}\n")
+    with pytest.raises(BackendError, match=r"A kernel in bad\.c cannot be read"):
         read_kernels(tmp_path / "bad.c")
 
 

@@ -5,37 +5,11 @@ import sys
 import pytest
 
 from ferrule_opencl.stream import _Memory
-from tests.kernelkit.engine_checks import EngineChecks
-from tests.kernelkit.gpu_checks import (
-    DecoderChecks,
-    DialectChecks,
-    ForkChecks,
-    IndexChecks,
-    MemoryChecks,
-    RealModelChecks,
-    ThreadChecks,
-    TraceChecks,
-)
-from tests.kernelkit.hybrid_checks import HybridChecks
-from tests.models.oracles import ArchitectureChecks
+from tests.kernelkit.suites import RealDriverChecks
 from tests.opencl.setups import INTEL
-from tests.train.learners import TrainingChecks
 
 
-class TestOnPocl(
-    ArchitectureChecks,
-    TrainingChecks,
-    RealModelChecks,
-    MemoryChecks,
-    IndexChecks,
-    ForkChecks,
-    DecoderChecks,
-    DialectChecks,
-    ThreadChecks,
-    TraceChecks,
-    HybridChecks,
-    EngineChecks,
-):
+class TestOnPocl(RealDriverChecks):
     backend = "opencl"
     allocation = _Memory
 
