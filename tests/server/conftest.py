@@ -1,3 +1,4 @@
+import anthropic
 import openai
 import pytest
 
@@ -27,4 +28,10 @@ def model(path):
 @pytest.fixture(scope="module")
 def oai(server):
     with openai.OpenAI(base_url=f"{server.url}/v1", api_key=KEY, max_retries=0) as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def claude(server):
+    with anthropic.Anthropic(base_url=server.url, api_key=KEY, max_retries=0) as client:
         yield client

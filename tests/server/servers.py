@@ -9,6 +9,8 @@ import sys
 import time
 from dataclasses import dataclass
 
+from ferrule.server.log import REQUEST_LINE
+
 KEY = "sesame"
 THINKS = "{% if enable_thinking %}<think>{% endif %}"
 QUESTION = [{"role": "user", "content": "Hi"}]
@@ -25,6 +27,16 @@ NUMBER = {
 class Server:
     process: subprocess.Popen
     port: int
+    greeting: str = ""
+
+    @classmethod
+    def started(cls, process):
+        greeting = ""
+        while " at http://127.0.0.1:" not in greeting:
+            greeting += (line := process.stderr.readline())
+            assert line, greeting
+        assert " on )" not in greeting, "It names no device."
+        return cls(process, int(greeting.rpartition(":")[2]), greeting)
 
     @property
     def url(self):
@@ -56,16 +68,16 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(path, *flags, key=KEY):
-    """It must then stop when told to, having logged nothing."""
+def serving(path, *flags, key=KEY, status=0):
+    """It must then stop when told to, having logged nothing but its requests."""
     command = [sys.executable, "-m", "ferrule", "serve", "-m", path, "--backend", "cpu", "-t", 1]
     command += ["--port", 0, *(["--api-key", key] if key else []), *flags]
     with subprocess.Popen([*map(str, command)], stderr=subprocess.PIPE, text=True) as process:
         try:
-            greeting = process.stderr.readline()
-            assert " at http://127.0.0.1:" in greeting, greeting + process.stderr.read()
-            yield Server(process, int(greeting.rpartition(":")[2]))
+            yield Server.started(process)
             process.terminate()
-            assert (process.communicate(timeout=60)[1], process.returncode) == ("", 0)
+            lines = process.communicate(timeout=60)[1].splitlines()
+            usual = re.compile(rf"{REQUEST_LINE.pattern}|Waiting up to|\S+ lines were lost")
+            assert ([x for x in lines if not usual.match(x)], process.returncode) == ([], status)
         finally:
             process.kill()

@@ -1,14 +1,20 @@
 """Requests in the shapes that coding agents send."""
 
 import json
+import re
 
+import anthropic
 import jsonschema
 import pytest
 
+from ferrule.server.anthropic_body import MessagesBody
+from ferrule.server.bodies import Sampling
+from ferrule.server.routes import BODIES, Embed, NativeEmbed
 from tests.models.tiny import TEMPLATE
 from tests.server.servers import LETTERS, NUMBER, QUESTION, serving
 
 CHAT = "/v1/chat/completions"
+FILLING = Sampling, Embed, NativeEmbed
 STRICT = """{% for m in messages[1:] if m.role == "system" -%}
 {{ raise_exception("System first.") }}{% endfor %}"""
 
@@ -78,10 +84,77 @@ def test_a_conversation_far_beyond_the_context_can_be_counted(server):
     body = {"messages": [{"role": "user", "content": "a " * 100_000}]}
     assert server.call("/v1/messages/count_tokens", body) == (200, {"input_tokens": 200_012})
     message = server.call("/v1/messages", body)[1]["error"]["message"]
-    assert "about 200,0" in message and "2,048" in message
+    assert re.search(r"\b200,?0\d\d tokens.* 2,?048", message)
 
 
 def test_the_stop_string_that_starts_first_is_named(server):
     body = {"prompt": "a", "grammar": 'root ::= "xabcd"', "stop": ["bc", "abc"]}
     _, found = server.call("/completion", body)
     assert (found["content"], found["stopping_word"]) == ("x", "abc")
+
+
+def answered(*contents):
+    """A call for each content, and their results in the opposite order."""
+    ids = [f"call{at}" for at in range(len(contents))]
+    uses = [{"type": "tool_use", "id": id, "name": "ring", "input": {}} for id in ids]
+    results = [
+        {"type": "tool_result", "tool_use_id": id, "content": content}
+        for id, content in zip(ids, contents, strict=True)
+    ]
+    later = [{"role": "assistant", "content": uses}, {"role": "user", "content": results[::-1]}]
+    return QUESTION + later
+
+
+def rendered(server, messages):
+    body = MessagesBody.model_validate_json(json.dumps({"messages": messages}))
+    return "|".join(prompt(server, body.chat().messages))
+
+
+def test_results_are_put_in_the_order_of_their_calls(server):
+    assert re.findall(r"R\d", rendered(server, answered("R0", "R1", "R2"))) == ["R0", "R1", "R2"]
+
+
+def test_a_result_that_the_model_cannot_read_does_not_end_the_session(server, claude):
+    image = {"type": "image", "source": {"type": "base64", "data": "AAAA"}}
+    history = answered([image], [image | {"type": "document"}])
+    assert re.findall(r"\[(\w+) left out", rendered(server, history)) == ["image", "document"]
+    assert claude.messages.create(model="any", messages=history, max_tokens=1).stop_reason
+
+
+def test_documents_and_what_hosted_tools_left(server, claude):
+    def asking(**source):
+        document = {"type": "document", "title": "T", "source": source}
+        searched = {"type": "server_tool_use", "id": "a", "name": "web_search", "input": {}}
+        earlier = {"role": "assistant", "content": [searched, {"type": "text", "text": "A"}]}
+        return [*QUESTION, earlier, {"role": "user", "content": [document]}]
+
+    blocks = [{"type": "text", "text": "Words"}]
+    for messages in asking(type="text", data="Words"), asking(type="content", content=blocks):
+        assert rendered(server, messages) == "user:Hi|assistant:A|user:T\n\nWords"
+    with pytest.raises(anthropic.BadRequestError, match="reads no PDF"):
+        claude.messages.create(model="any", messages=asking(type="base64", data=""), max_tokens=1)
+
+
+def test_a_stream_starts_with_the_usage_that_it_ends_with(claude):
+    messages = [{"role": "user", "content": "Usage " * 20}]
+    for cached in 0, 128:
+        events = [
+            *claude.messages.create(model="any", messages=messages, max_tokens=1, stream=True)
+        ]
+        for usage in events[0].message.usage, events[-2].usage:
+            assert (usage.input_tokens, usage.cache_read_input_tokens) == (132 - cached, cached)
+
+
+@pytest.mark.parametrize("text", ["a" * 3000, "a " * 100_000], ids=["over", "far over"])
+@pytest.mark.parametrize("route", [x for x, kind in BODIES.items() if issubclass(kind, FILLING)])
+def test_an_overflow_is_worded_as_agents_look_for_it(server, route, text):
+    field = "prompt" if route.endswith(("completion", "completions")) else "input"
+    body = {"messages": [{"role": "user", "content": text}], field: text}
+    status, found = server.call(route, body)
+    if route.endswith(("count_tokens", "apply-template")):
+        assert status == 200
+        return
+    error = found["error"]
+    assert status == 400 and error["message"].startswith("prompt is too long: ")
+    assert len(text) > 3000 or re.match(r"[a-z ]+: 30\d\d tokens > 2048 maximum", error["message"])
+    assert route == "/v1/messages" or error["code"] == "context_length_exceeded"

@@ -9,16 +9,10 @@ import numpy as np
 import openai
 import pytest
 
-from tests.server.servers import KEY, LETTERS, NUMBER, QUESTION
+from tests.server.servers import LETTERS, NUMBER, QUESTION
 
 TOOL = {"type": "function", "function": {"name": "ring", "parameters": NUMBER}}
 SEEDED = {"seed": 1, "logit_bias": LETTERS}
-
-
-@pytest.fixture(scope="module")
-def claude(server):
-    with anthropic.Anthropic(base_url=server.url, api_key=KEY, max_retries=0) as client:
-        yield client
 
 
 def chat(oai, streamed, messages=QUESTION, **options):
@@ -154,10 +148,13 @@ def test_thinking_and_a_tool_use_that_is_passed_back(claude, server, streamed):
 @both_ways
 def test_each_client_gets_its_own_form_of_error(oai, claude, streamed):
     long = [{"role": "user", "content": "a" * 3000}]
-    with pytest.raises(openai.BadRequestError, match=r"3,012 tokens .* holds 2,048") as error:
+    with pytest.raises(openai.BadRequestError, match="3012 tokens > 2048 maximum") as error:
         chat(oai, streamed, long)
-    assert error.value.type == "exceed_context_size_error"
-    with pytest.raises(anthropic.BadRequestError, match=r"3,012 tokens .* holds 2,048") as error:
+    assert (error.value.type, error.value.code) == (
+        "exceed_context_size_error",
+        "context_length_exceeded",
+    )
+    with pytest.raises(anthropic.BadRequestError, match="3012 tokens > 2048 maximum") as error:
         message(claude, streamed, long)
     assert error.value.body["error"]["type"] == "invalid_request_error"
     with pytest.raises(openai.AuthenticationError):

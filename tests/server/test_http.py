@@ -49,6 +49,10 @@ def test_llama_servers_own_routes(server, model):
     assert server.call("/detokenize", {"tokens": ids}) == (200, {"content": "é\0<s>"})
     prompt = {"prompt": "<s>user:Hi<|end|><s>bot:"}
     assert server.call("/apply-template", {"messages": QUESTION}) == (200, prompt)
+    assert server.call("/completions", body)[1]["content"] == expected.text
+    vectors = [{"index": 0, "embedding": model.embed(["Hi"]).tolist()}]
+    assert server.call("/embedding", {"content": "Hi"}) == (200, vectors)
+    assert server.call("/embeddings", {"input": ["Hi"]}) == (200, vectors)
     assert server.call("/props")[1]["default_generation_settings"]["n_ctx"] == 2048
 
 
@@ -83,6 +87,16 @@ def test_llama_servers_own_routes(server, model):
         ("/detokenize", {"tokens": [-1]}, "-1"),
         ("/v1/messages", {"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "image"),
         ("/v1/messages", {"messages": [{"role": "assistant", "content": "A"}]}, "messages"),
+        (
+            "/v1/messages/count_tokens",
+            {"messages": [{"role": "assistant", "content": "A"}]},
+            "assistant's",
+        ),
+        (
+            "/responses",
+            {"input": [{"type": "item_reference"}]},
+            "not take the type 'item_reference'",
+        ),
     ],
 )
 def test_a_bad_field_is_named_before_any_stream(server, route, change, named):
@@ -128,6 +142,11 @@ def test_no_long_list_gets_an_error_for_each_item():
         kinds += kind.__subclasses__()
     assert routes.ResponsesBody in kinds
     assert [kind for kind in kinds if unguarded(kind.__pydantic_core_schema__)] == []
+
+
+def test_every_post_has_its_body_listed():
+    posts = {route.path for route in routes.router.routes if "POST" in route.methods}
+    assert posts - {"/v1/audio/speech"} == routes.BODIES.keys()
 
 
 def test_the_key_guards_all_but_health(server):
@@ -224,7 +243,7 @@ def test_what_outlasts_the_drain_gets_an_error(tmp_path):
     command += ["-c", "200001", "-ub", "64", "-t", "1", "--port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
-            server = Server(process, int(process.stderr.readline().rpartition(":")[2]))
+            server = Server.started(process)
             whole, stream = (
                 server.send("/completion", LONG_PROMPT | {"stream": x}) for x in (False, True)
             )

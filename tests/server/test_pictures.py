@@ -201,7 +201,7 @@ def test_bad_pictures_are_refused_by_name_before_a_stream_starts(seer):
         ([data_url(claiming(9000, 9000))], "9000 x 9000 pixels, and the limit is 67,108,864"),
         ([data_url(claiming(8000, 8000))] * 3, "192,000,000 pixels in all"),
         ([cat] * 101, "over 100 images"),
-        ([cat] * 30, "the context holds"),
+        ([cat] * 30, "tokens > 512 maximum"),
     ]:
         assert cause in refusal(seer, showing(*urls) | {"stream": True})
 

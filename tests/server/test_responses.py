@@ -24,7 +24,8 @@ def respond(oai, streamed, **options):
     response = events[-1].response
     for index, item in enumerate(response.output):
         deltas = [x.delta for x in events if x.type.endswith(".delta") and x.output_index == index]
-        whole = item.arguments if item.type == "function_call" else item.content[0].text
+        filling = {"function_call": "arguments", "custom_tool_call": "input"}.get(item.type)
+        whole = getattr(item, filling) if filling else item.content[0].text
         assert "".join(deltas) == whole
     return response
 

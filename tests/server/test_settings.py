@@ -147,7 +147,7 @@ def test_it_is_unavailable_while_it_loads():
 @pytest.mark.parametrize(
     ("flags", "named"),
     [
-        (["-m", "other.gguf"], "Name one model"),
+        (["-m", "other.gguf"], "has MODEL 'absent.gguf' and -m 'other.gguf'"),
         (["-ctk", "f16", "-ctv", "q8_0"], "-ctk and -ctv"),
         (["-ngl", "some"], "-ngl"),
         (["--chat-template-kwargs", "[]"], "--chat-template-kwargs"),

@@ -14,6 +14,7 @@ import typer
 from ferrule.cli import flags, serve_flags
 from ferrule.cli.loading import devices_of, load_model
 from ferrule.cli.terminal import note
+from ferrule.engine.info import ModelInfo
 from ferrule.engine.options import GenerationOptions
 from ferrule.errors import FerruleError, InputError
 
@@ -32,7 +33,12 @@ _EXTRA = "fastapi", "httpx2", "mcp", "prometheus_client", "uvicorn"
 )
 def serve(
     invocation: typer.Context,
-    source: Annotated[str | None, typer.Argument(metavar="MODEL", help="As for run.")] = None,
+    source: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="MODEL", help="A GGUF file, a folder of safetensors, or owner/repo[:Q4_K_M]."
+        ),
+    ] = None,
     *,
     model: Annotated[
         str | None, typer.Option("--model", "-m", "--hf-repo", "-hf", help="The same as MODEL.")
@@ -48,8 +54,16 @@ def serve(
     if until_stdin_closes:
         threading.Thread(target=_follow_router, daemon=True).start()
     routing = bool(front["models_dir"] or front["models_preset"])
-    if (source is not None) + (model is not None) + routing != 1:
-        raise InputError("Name one model, as MODEL or with -m, or else many with --models-dir.")
+    named = {
+        "MODEL": source,
+        "-m": model,
+        "a router's": front["models_dir"] or front["models_preset"],
+    }
+    if len(given := [f"{how} {str(x)!r}" for how, x in named.items() if x is not None]) != 1:
+        raise InputError(
+            "Name one model, as MODEL or with -m, or else many with --models-dir."
+            + (f" The command has {' and '.join(given)}." if given else "")
+        )
     serve_flags.translate(habits, load, generation)
     GenerationOptions(**generation)  # Or every request would be blamed for a bad flag.
     if not routing:
@@ -65,6 +79,7 @@ def serve(
     file, voices = serving.pop("chat_template_file"), serving.pop("voice")
     template = flags.text_of(f"@{file}") if file else None
     hosts = fetching.parse_hosts(flags.items(text) if (text := serving.pop("image_hosts")) else ())
+    logs_requests = not serving.pop("log_disable")
     settings = Settings(name, generation, chat_template=template, image_hosts=hosts, **serving)
     with contextlib.ExitStack() as held:
         # The port comes first, so that one which is taken costs no load.
@@ -72,9 +87,10 @@ def serve(
         address, port = listener.getsockname()[:2]
         loopback = ipaddress.ip_address(address).is_loopback
         access = Access(loopback, _keys(front), _origins(front), front["max_requests"])
-        parts = [page.routes(_page_defaults(front)), *_tools(front, loopback)]
+        parts = [] if until_stdin_closes else [page.routes(_page_defaults(front))]
+        parts += _tools(front, loopback)
         if routing:
-            name = "models"
+            served = "models"
             parts.append(_router(invocation, front))
         else:
             with app.loading(access, listener):
@@ -83,8 +99,23 @@ def serve(
                     parts.append(speech.routes(loaded, name, voices or ()))
                 else:
                     parts.append(routes.routes(Service(loaded, settings)))
+                    _check_context(loaded.info)
+                served = (
+                    f"{name} (context {loaded.info.context}, on {', '.join(loaded.placement.ops)})"
+                )
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
-        app.serve(parts, access, listener, lambda: note(f"Serving {name} at {url}"))
+        app.serve(
+            parts, access, listener, lambda: note(f"Serving {served} at {url}"), logs_requests
+        )
+
+
+def _check_context(info: ModelInfo) -> None:
+    trained = info.metadata.get(f"{info.architecture}.context_length", info.context)
+    if info.context > trained:
+        note(
+            f"warning: The context of {info.context:,} tokens is beyond the {trained:,} that the "
+            "model was trained for. Answers may fall apart past that."
+        )
 
 
 def _follow_router() -> None:

@@ -16,10 +16,13 @@ Text = str | None
 def _front(
     *,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, Option(min=0, max=65535, help="0 takes any that is free.")] = 8080,
+    port: Annotated[
+        int, Option(min=0, max=65535, metavar="<int>", help="0 takes any that is free.")
+    ] = 8080,
     api_key: Annotated[
         list[str] | None,
         Option(
+            metavar="<key>",
             envvar=["FERRULE_API_KEY", "LLAMA_API_KEY"],
             help="Clients must send one. May be repeated, or a list with commas.",
         ),
@@ -28,13 +31,15 @@ def _front(
         Text, Option(metavar="<origin,...>", help="Other sites whose pages may use it, or *.")
     ] = None,
     max_requests: Annotated[
-        int, Option(min=1, help="The most that run or wait. Further ones get 429.")
+        int, Option(min=1, metavar="<int>", help="The most that run or wait. Further ones get 429.")
     ] = 256,
     models_dir: Annotated[Path | None, Option(help="Route among this folder's models.")] = None,
     models_preset: Annotated[
         Path | None, Option(help="An INI file with a section of flags for each model.")
     ] = None,
-    models_max: Annotated[int, Option(min=0, help="The most to keep loaded; 0 for any.")] = 4,
+    models_max: Annotated[
+        int, Option(min=0, metavar="<int>", help="The most to keep loaded; 0 for any.")
+    ] = 4,
     models_autoload: Annotated[bool, Option(help="Load a model when it is asked for.")] = True,
     builtin_tools: Annotated[
         Text, Option("--tools", metavar="<name,...>", help="get_info, get_datetime, or all.")
@@ -42,11 +47,15 @@ def _front(
     mcp_servers_config: Annotated[
         Path | None, Option(help="A JSON file of MCP servers, whose tools are offered.")
     ] = None,
-    mcp_servers_json: Annotated[Text, Option(help="Likewise, but the JSON itself.")] = None,
+    mcp_servers_json: Annotated[
+        Text, Option(metavar="<json>", help="Likewise, but the JSON itself.")
+    ] = None,
     ui_config_file: Annotated[
         Path | None, Option(help="A JSON file of the chat page's defaults.")
     ] = None,
-    ui_config: Annotated[Text, Option(help="Likewise, but the JSON itself.")] = None,
+    ui_config: Annotated[
+        Text, Option(metavar="<json>", help="Likewise, but the JSON itself.")
+    ] = None,
 ) -> None:
     """Of the process that clients reach. A router passes none of these to its models."""
 
@@ -54,8 +63,16 @@ def _front(
 def _serving(
     *,
     alias: Annotated[Text, Option("--alias", "-a", help="The model's name in answers.")] = None,
+    log_disable: Annotated[
+        bool, Option("--log-disable", help="Print no line for each request.")
+    ] = False,
     sse_ping_interval: Annotated[
-        int, Option(min=-1, help="Seconds of silence before a stream is pinged; 0 for never.")
+        int,
+        Option(
+            min=-1,
+            metavar="<int>",
+            help="Seconds of silence before a stream is pinged; 0 for never.",
+        ),
     ] = 30,
     reasoning: Annotated[
         Literal["auto", "on", "off"], Option(help="Sets the template's enable_thinking.")
@@ -82,6 +99,7 @@ def _serving(
         Option(
             exists=True,
             dir_okay=False,
+            metavar="<file>",
             help="For a speech model, a recording that clients ask for by its file's name, less "
             "the ending. May be repeated.",
         ),
@@ -122,6 +140,19 @@ def _worded(
     """A load option for which llama-server also takes words."""
 
 
+def _reworded(
+    *,
+    max_tokens: Annotated[
+        int | None,
+        Option(
+            *("--max-tokens", "-n", "--n-predict"),
+            help="The most tokens for a request that sets no limit. A request may ask for more.",
+        ),
+    ] = None,
+) -> None:
+    """A generation option that would read as the server's limit."""
+
+
 _EVERY_LAYER = 1 << 20
 
 FRONT, SERVING, HABITS = (inspect.signature(f).parameters for f in (_front, _serving, _habits))
@@ -138,14 +169,19 @@ LOAD = flags.loading(
     }
 )
 LOAD = {**LOAD, **inspect.signature(_worded).parameters}
-_OF_ONE_REQUEST = "tools", "tool_choice", "parallel_tool_calls", "logprobs", "prompt_logprobs"
+_OF_ONE_REQUEST = (
+    "regex",
+    "tools",
+    "tool_choice",
+    "parallel_tool_calls",
+    "logprobs",
+    "prompt_logprobs",
+)
 GENERATION = {
     name: flag
-    for name, flag in flags.generating(
-        {"temperature": ("--temp",), "max_tokens": ("-n", "--n-predict"), "seed": ("-s",)}
-    ).items()
+    for name, flag in flags.generating({"temperature": ("--temp",), "seed": ("-s",)}).items()
     if name not in _OF_ONE_REQUEST
-}
+} | dict(inspect.signature(_reworded).parameters)
 
 
 def translate(habits: flags.Values, load: flags.Values, generation: flags.Values) -> None:

@@ -25,10 +25,12 @@ class MessagesDialect:
         blocks = [_thought(result.reasoning)] if result.reasoning else []
         blocks += [_text(result.text)] if result.text else []
         blocks += [_use(call.id, call.name, call.arguments) for call in result.tool_calls]
-        return self._message(blocks, _usage(result)) | self._stop(result)
+        return self._message(blocks, _spent(result)) | self._stop(result)
 
-    def opening(self, prompt_tokens: int) -> Iterable[Event]:
-        usage = {"input_tokens": prompt_tokens, "output_tokens": 0}
+    def opening(self, prompt_tokens: int, cached_tokens: int | None) -> Iterable[Event] | None:
+        if cached_tokens is None:
+            return None
+        usage = _usage(prompt_tokens, cached_tokens, 0)
         return [{"type": "message_start", "message": self._message([], usage)}]
 
     def events(self, piece: Piece) -> Iterator[Event]:
@@ -41,7 +43,7 @@ class MessagesDialect:
             yield from self._add(block, type="input_json_delta", partial_json=call.arguments)
         if result := piece.result:
             yield from self._close()
-            yield {"type": "message_delta", "delta": self._stop(result), "usage": _usage(result)}
+            yield {"type": "message_delta", "delta": self._stop(result), "usage": _spent(result)}
             yield {"type": "message_stop"}
 
     def _add(self, block: dict[str, Any], **delta: str) -> Iterator[Event]:
@@ -73,14 +75,17 @@ class MessagesDialect:
         return {"stop_reason": reason, "stop_sequence": word}
 
 
-def _usage(result: Result) -> dict[str, int]:
+def _usage(prompt: int, cached: int, output: int) -> dict[str, int]:
     """Cached tokens are counted apart from the rest of the input."""
-    stats = result.stats
     return {
-        "input_tokens": stats.prompt_tokens - stats.cached_tokens,
-        "cache_read_input_tokens": stats.cached_tokens,
-        "output_tokens": len(result.tokens),
+        "input_tokens": prompt - cached,
+        "cache_read_input_tokens": cached,
+        "output_tokens": output,
     }
+
+
+def _spent(result: Result) -> dict[str, int]:
+    return _usage(result.stats.prompt_tokens, result.stats.cached_tokens, len(result.tokens))
 
 
 def _thought(text: str) -> dict[str, Any]:

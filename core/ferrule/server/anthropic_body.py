@@ -7,8 +7,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from ferrule.server import log
 from ferrule.server.bodies import Body, Many, Sampling
-from ferrule.server.conversations import Content, joined, picture
+from ferrule.server.conversations import Content, forced, joined, picture
+from ferrule.server.refusals import Refusal
 from ferrule.server.service import Chat
 
 
@@ -36,6 +38,38 @@ class Image(Body):
     source: Annotated[Data | Link, Field(discriminator="type")]
 
 
+class PlainText(Body):
+    type: Literal["text"]
+    content: str = Field(alias="data")
+
+
+class Blocks(Body):
+    type: Literal["content"]
+    content: str | Many[Annotated[Text | Image, Field(discriminator="type")]]
+
+
+class File(Body):
+    type: Literal["base64", "url", "file"]
+
+
+class Document(Body):
+    type: Literal["document"]
+    source: Annotated[PlainText | Blocks | File, Field(discriminator="type")]
+    title: str | None = None
+    context: str | None = None
+
+    def content(self) -> Content:
+        if isinstance(self.source, File):
+            return "[document left out: the model takes only text]"
+        return joined([*filter(None, (self.title, self.context)), _joined(self.source.content)])
+
+
+class Hosted(Body):
+    """What another server's own tools left in the history."""
+
+    type: Literal["server_tool_use", "web_search_tool_result", "web_fetch_tool_result"]
+
+
 class Thought(Body):
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
@@ -53,7 +87,7 @@ class ToolReference(Body):
     text: str = Field(alias="tool_name")
 
 
-Returned = Annotated[Text | Image | ToolReference, Field(discriminator="type")]
+Returned = Annotated[Text | Image | Document | ToolReference, Field(discriminator="type")]
 
 
 class ToolResult(Body):
@@ -62,7 +96,9 @@ class ToolResult(Body):
     content: str | Many[Returned] | None = None
 
 
-Block = Annotated[Text | Image | Thought | ToolUse | ToolResult, Field(discriminator="type")]
+Block = Annotated[
+    Text | Image | Document | Thought | ToolUse | ToolResult | Hosted, Field(discriminator="type")
+]
 
 
 class Message(Body):
@@ -74,6 +110,9 @@ class Message(Body):
         if isinstance(self.content, str):
             return [{"role": self.role, "content": self.content}]
         blocks = self.content
+        if any(isinstance(x, Document) and isinstance(x.source, File) for x in blocks):
+            message = "Ferrule reads no PDF or other file. Send the document's text."
+            raise Refusal(400, message, "messages")
         results = [
             {"role": "tool", "tool_call_id": block.tool_use_id, "content": _joined(block.content)}
             for block in blocks
@@ -86,7 +125,7 @@ class Message(Body):
         ]
         rest = {
             "role": self.role,
-            "content": _joined([block for block in blocks if isinstance(block, Text | Image)]),
+            "content": _joined([x for x in blocks if isinstance(x, Text | Image | Document)]),
             "reasoning_content": "".join(x.thinking for x in blocks if isinstance(x, Thought))
             or None,
             "tool_calls": calls or None,
@@ -100,6 +139,11 @@ class Tool(Body):
     type: str | None = Field(None, exclude=True)
     input_schema: dict[str, Any] | None = None
     strict: bool | None = None
+
+    @property
+    def hosted(self) -> bool:
+        """Such as web search. Agents offer them to every model."""
+        return self.type not in (None, "custom")
 
 
 class ToolChoice(Body):
@@ -137,19 +181,21 @@ class MessagesBody(Sampling):
         return Chat([*system, *(x for message in self.messages for x in message.plain())], thinking)
 
     def functions(self) -> list[dict[str, Any]]:
-        # The others are hosted, such as web search, and agents offer them to every model.
-        own = (tool for tool in self.tools or () if tool.type in (None, "custom"))
+        own = (tool for tool in self.tools or () if not tool.hosted)
         described = (tool.model_dump(exclude_none=True) for tool in own)
         renamed = ({_NAMES.get(key, key): value for key, value in x.items()} for x in described)
         return [{"type": "function", "function": function} for function in renamed]
 
     def options(self) -> dict[str, Any]:
         options = super().options() | {"tools": self.functions()}
+        log.dropped(tool.name for tool in self.tools or () if tool.hosted)
         if choice := self.tool_choice:
-            named = {"type": "function", "function": {"name": choice.name}}
-            options["tool_choice"] = {"any": "required", "tool": named}.get(
-                choice.type, choice.type
-            )
+            options["tool_choice"] = choice.type
+            if choice.type in ("any", "tool"):
+                names = [tool["function"]["name"] for tool in options["tools"]]
+                options["tool_choice"] = forced(
+                    None if choice.type == "any" else choice.name, names
+                )
             options["parallel_tool_calls"] = not choice.disable_parallel_tool_use
         if self.thinking and self.thinking.budget_tokens is not None:
             options["reasoning_budget"] = self.thinking.budget_tokens
@@ -164,4 +210,10 @@ _NAMES = {"input_schema": "parameters"}
 def _joined(content: str | Sequence[Returned] | None) -> Content:
     if isinstance(content, str):
         return content
-    return joined(picture(x.source.url) if isinstance(x, Image) else x.text for x in content or ())
+    return joined(map(_content, content or ()))
+
+
+def _content(block: Returned) -> Content:
+    if isinstance(block, Document):
+        return block.content()
+    return picture(block.source.url) if isinstance(block, Image) else block.text

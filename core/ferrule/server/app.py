@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import gc
+import logging
 import signal
 import socket
 import threading
@@ -14,12 +16,17 @@ from fastapi import APIRouter, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ferrule.errors import FerruleError
+from ferrule.server import log
+from ferrule.server.events import failure
 from ferrule.server.gate import Access, Gate
 from ferrule.server.refusals import Refusal
 
 DRAIN_SECONDS = 30
+
+_log = logging.getLogger("ferrule.server")
 
 
 def serve(
@@ -27,13 +34,79 @@ def serve(
     access: Access,
     listener: socket.socket,
     announce: Callable[[], None],
+    logs_requests: bool,
 ) -> None:
-    server = _server(parts, access, DRAIN_SECONDS)
-    # For one that comes before uvicorn's own handler, or that it sends again once it has drained.
-    signal.signal(signal.SIGTERM, lambda number, frame: setattr(server, "should_exit", True))
+    app = _app(parts, access)
+    server = _Draining(_config(log.Logged(app) if logs_requests else app, DRAIN_SECONDS))
+    signals = set[int]()
+
+    def stop(number: int, frame: object) -> None:
+        """For one that comes before uvicorn's own handler, or that it sends again at its end."""
+        signals.add(number)
+        server.should_exit = True
+
+    signal.signal(signal.SIGTERM, stop)
+    interrupt = signal.signal(signal.SIGINT, stop)
     gc.freeze()  # Or each full collection stalls every route, to go through all that is imported.
     announce()
-    server.run([listener])
+    with log.writing(logs_requests):
+        server.run([listener])
+    signal.signal(signal.SIGINT, interrupt)
+    if signal.SIGINT in signals:
+        raise KeyboardInterrupt
+
+
+class _Draining(uvicorn.Server):
+    """At a second Ctrl-C, uvicorn's own would leave its requests and lifespan to be torn down."""
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if requests := self.server_state.tasks:
+            _log.warning(
+                "Waiting up to %g seconds for open requests (%d). Ctrl-C ends them now.",
+                *(DRAIN_SECONDS, len(requests)),
+            )
+        draining = asyncio.create_task(super().shutdown(sockets))
+        while not (draining.done() or self.force_exit):
+            await asyncio.wait([draining], timeout=0.1)
+        if not self.force_exit:
+            return await draining
+        for task in (ending := [draining, *requests]):
+            task.cancel()
+        await asyncio.wait(ending, timeout=1)
+        await self.lifespan.shutdown()
+
+
+class _Stoppable:
+    """Answers a request that is cancelled, as all are when the time to drain is up."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        started = streaming = False
+
+        async def noting(message: Message) -> None:
+            nonlocal started, streaming
+            if not started:
+                kind = dict(message["headers"]).get(b"content-type", b"")
+                started, streaming = True, kind.startswith(b"text/event-stream")
+            elif not message.get("more_body"):
+                streaming = False
+            await send(message)
+
+        try:
+            await self._app(scope, receive, noting)
+        except asyncio.CancelledError:
+            refusal, path = Refusal(503, "The server has stopped."), scope["path"]
+            log.failed(refusal.message)
+            with contextlib.suppress(asyncio.CancelledError):  # Its client may not be reading.
+                if not started:
+                    await refusal.response(path)(scope, receive, send)
+                elif streaming:
+                    last = failure(refusal, path).encode()
+                    await send({"type": "http.response.body", "body": last})
 
 
 @contextlib.contextmanager
@@ -45,7 +118,7 @@ def loading(access: Access, listener: socket.socket) -> Iterator[None]:
     async def unavailable() -> Response:
         raise Refusal(503, "The model is loading.")
 
-    server = _server([part], access, 1)
+    server = uvicorn.Server(_config(_app([part], access), 1))
     with listener.dup() as own:
         thread = threading.Thread(target=server.run, args=([own],), daemon=True)
         thread.start()
@@ -56,10 +129,11 @@ def loading(access: Access, listener: socket.socket) -> Iterator[None]:
             thread.join()
 
 
-def _server(parts: Iterable[APIRouter], access: Access, drain_seconds: int) -> uvicorn.Server:
+def _app(parts: Iterable[APIRouter], access: Access) -> ASGIApp:
     app = FastAPI(openapi_url=None)
     for part in parts:
         app.include_router(part)
+    app.add_middleware(_Stoppable)
     app.add_middleware(Gate, access=access)
     if access.origins:
         app.add_middleware(
@@ -67,10 +141,17 @@ def _server(parts: Iterable[APIRouter], access: Access, drain_seconds: int) -> u
         )
     for kind in (Refusal, FerruleError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _refuse)
-    config = uvicorn.Config(
-        app, log_level="warning", access_log=False, timeout_graceful_shutdown=drain_seconds
+    return app
+
+
+def _config(app: ASGIApp, drain_seconds: int) -> uvicorn.Config:
+    return uvicorn.Config(
+        app,
+        log_config=None,
+        log_level="warning",
+        access_log=False,
+        timeout_graceful_shutdown=drain_seconds,
     )
-    return uvicorn.Server(config)
 
 
 async def _refuse(request: Request, error: Exception) -> Response:

@@ -7,10 +7,7 @@ from collections.abc import Awaitable, Callable
 
 import anyio
 from starlette.responses import Response
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
-
-from ferrule.server.events import failure
-from ferrule.server.refusals import Refusal
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 
 class Attended(Response):
@@ -28,28 +25,15 @@ class Attended(Response):
         return cls(job)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        started = False
-
         async def watch() -> None:
             while (await receive())["type"] != "http.disconnect":
                 pass
             attention.cancel()
 
-        async def noting(message: Message) -> None:
-            nonlocal started
-            started = True
-            await send(message)
-
         watcher = asyncio.create_task(watch())
         try:
             # Unlike a task's, this cancellation is repeated until it takes. httpx2 can lose one.
             with anyio.CancelScope() as attention:
-                await self._job(scope, receive, noting)
-        except asyncio.CancelledError:  # By uvicorn, when the time to drain is up.
-            refusal = Refusal(503, "The server has stopped.")
-            if not started:
-                raise refusal from None
-            last = failure(refusal, scope["path"]).encode()
-            await send({"type": "http.response.body", "body": last})
+                await self._job(scope, receive, send)
         finally:
             watcher.cancel()

@@ -71,7 +71,11 @@ def _parsed(data: bytearray, kind: type[B]) -> B:
     if found["type"] == "json_invalid" and "recursion limit" in found["msg"]:
         raise Refusal(413, "The body is nested more than 200 levels deep.")
     field = ".".join(part for part in map(str, found["loc"]) if not _BRANCH.search(part))[:200]
-    message = f"{field or 'The body'}: {found['msg']:.400}."
+    fault = found["msg"]
+    if found["type"] == "union_tag_invalid":
+        tag, known = found["ctx"]["tag"], found["ctx"]["expected_tags"]
+        fault = f"Ferrule does not take the type {tag!r:.80} here. It takes {known}"
+    message = f"{field or 'The body'}: {fault:.400}."
     raise Refusal(400, message, field.partition(".")[0] or None)
 
 

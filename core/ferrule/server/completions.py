@@ -43,7 +43,7 @@ class TextDialect(Completion):
     def whole(self, result: Result) -> dict[str, Any]:
         return self._part(result, result.finish_reason) | accounts(result)
 
-    def opening(self, prompt_tokens: int) -> Iterable[Event]:
+    def opening(self, prompt_tokens: int, cached_tokens: int | None) -> Iterable[Event]:
         return ()
 
     def events(self, piece: Piece) -> Iterable[Event]:
@@ -77,7 +77,7 @@ class NativeDialect:
         tokens = result.tokens if self._body.return_tokens else []
         return {"content": result.text, "tokens": tokens} | self._ending(result)
 
-    def opening(self, prompt_tokens: int) -> Iterable[Event]:
+    def opening(self, prompt_tokens: int, cached_tokens: int | None) -> Iterable[Event]:
         return ()
 
     def events(self, piece: Piece) -> Iterator[Event]:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 import itertools
 import json
+import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
+from ferrule.server.refusals import Refusal
 from ferrule.text.messages import plain_messages
 
 Message = dict[str, Any]
@@ -42,8 +44,8 @@ def joined(contents: Iterable[Content], separator: str = "\n\n") -> Content:
 
 
 def mended(messages: Sequence[Message]) -> list[Message]:
-    """With at most one system message at the start."""
-    plain = plain_messages([*map(_with_whole_calls, messages)])
+    """With at most one system message at the start, and results in the order of their calls."""
+    plain = [*_in_call_order(plain_messages([*map(_with_whole_calls, messages)]))]
     plain = [x | {"role": "system"} if x["role"] == "developer" else x for x in plain]
     leading = [*itertools.takewhile(lambda message: message["role"] == "system", plain)]
     if not leading:
@@ -65,6 +67,32 @@ def without_later_systems(messages: list[Message]) -> list[Message]:
             turns.append([message])
         joins = system
     return [turn[0] | {"content": joined(x["content"] for x in turn)} for turn in turns]
+
+
+def forced(name: str | None, functions: Collection[str]) -> str | dict[str, Any]:
+    """The `tool_choice` that forces a call: of that tool, or with None, of any."""
+    if not functions if name is None else name not in functions:
+        asked = "a tool" if name is None else f"{name!r:.80}"
+        raise Refusal(
+            400,
+            f"tool_choice forces {asked}, but the request has no such tool that its client runs. "
+            "Ferrule has no hosted tools, such as web search.",
+            "tool_choice",
+        )
+    return "required" if name is None else {"type": "function", "function": {"name": name}}
+
+
+def _in_call_order(messages: list[Message]) -> Iterator[Message]:
+    """A template that shows no ids pairs results with calls by their places."""
+    places: dict[object, int] = {}
+    for results, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+        if results:
+            yield from sorted(run, key=lambda x: places.get(x.get("tool_call_id"), math.inf))
+            continue
+        for message in run:
+            if calls := message.get("tool_calls"):
+                places = {call["id"]: place for place, call in enumerate(calls)}
+            yield message
 
 
 def _with_whole_calls(message: Message) -> Message:

@@ -6,6 +6,7 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from ferrule.server import log
 from ferrule.server.refusals import Refusal, is_anthropic
 
 Event = Mapping[str, Any] | str
@@ -23,4 +24,5 @@ def encoded(events: Iterable[Event], path: str) -> str:
 
 def failure(refusal: Refusal, path: str) -> str:
     """The event that ends a stream which cannot go on."""
+    log.failed(refusal.message)
     return encoded([{"type": "error"} | refusal.body(path)], path)

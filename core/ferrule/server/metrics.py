@@ -47,6 +47,15 @@ class Metrics:
             counter.inc(amount)
 
 
+class SpeechMetrics:
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        self.running = Gauge(
+            "llamacpp:requests_processing", "Requests that run.", registry=registry
+        )
+        self.spoken = Counter("ferrule:speech_seconds", "The sound made.", registry=registry)
+
+
 def timings(result: Result) -> dict[str, float]:
     """As llama-server gives them. The first token's time is part of the prompt's."""
     stats, count = result.stats, len(result.tokens)

@@ -142,7 +142,7 @@ class ChatDialect(Completion):
         choice |= self._logprobs(result.logprobs)
         return self.envelope("chat.completion", choice) | accounts(result)
 
-    def opening(self, prompt_tokens: int) -> Iterable[Event]:
+    def opening(self, prompt_tokens: int, cached_tokens: int | None) -> Iterable[Event]:
         return [self._chunk({"role": "assistant", "content": ""})]
 
     def events(self, piece: Piece) -> Iterator[Event]:

@@ -26,6 +26,8 @@ HELD_PIXELS = 1 << 29
 
 _SHARE = 1 << 20
 _LINK = re.compile(r"https?://", re.IGNORECASE)
+_TYPES = "image_url", "image"
+_LEFT_OUT = {"type": "text", "text": "[image left out: the model takes only text]"}
 _PART = '{"type": "image_url", "image_url": {"url": "data:image/png;base64,DATA"}}'
 
 
@@ -42,6 +44,8 @@ class Pictures:
     async def opened(self, messages: Sequence[Message]) -> AsyncIterator[Sequence[Message]]:
         """The pixels count as held until the block ends. It waits for room before it decodes."""
         parted = any(isinstance(message.get("content"), list) for message in messages)
+        if parted and not self._sees:
+            messages = await run_in_threadpool(lambda: [*map(_unseen, messages)])
         if not (parted and (sources := await run_in_threadpool(_sources, messages))):
             yield messages
             return
@@ -71,6 +75,14 @@ def _is_text(part: object) -> bool:
     return isinstance(part, dict) and part.get("type") == "text"
 
 
+def _unseen(message: Message) -> Message:
+    """A tool's result stays in an agent's history, so a refusal would fail every later turn."""
+    if message.get("role") != "tool" or not isinstance(content := message.get("content"), list):
+        return message
+    parts = [_LEFT_OUT if isinstance(x, dict) and x.get("type") in _TYPES else x for x in content]
+    return message | {"content": parts}
+
+
 def _others(messages: Sequence[Message]) -> Iterator[tuple[int, object]]:
     for index, message in enumerate(messages):
         if isinstance(content := message.get("content"), list):
@@ -82,9 +94,7 @@ def _sources(messages: Sequence[Message]) -> dict[str, str]:
     sources: dict[str, str] = {}
     for index, part in _others(messages):
         kind = part.get("type") if isinstance(part, dict) else None
-        source = (
-            part.get(kind) if isinstance(part, dict) and kind in ("image_url", "image") else None
-        )
+        source = part.get(kind) if isinstance(part, dict) and kind in _TYPES else None
         source = source.get("url") if isinstance(source, dict) else source
         if not isinstance(source, str):
             raise InputError(

@@ -8,6 +8,7 @@ from typing import Any
 from starlette.responses import JSONResponse
 
 from ferrule.errors import BackendError, ContextError, FerruleError, InputError, ModelError
+from ferrule.server import log
 
 _KINDS = {
     400: ("invalid_request_error", "invalid_request_error"),
@@ -29,6 +30,8 @@ class Refusal(Exception):
     message: str
     field: str | None = None
     kind: str | None = None
+    code: str | None = None
+    """In place of the status, which is what llama-server gives."""
 
     @classmethod
     def of(cls, error: Exception, running: bool = False) -> Refusal:
@@ -36,7 +39,9 @@ class Refusal(Exception):
         if isinstance(error, Refusal):
             return error
         if isinstance(error, ContextError):
-            return cls(400, str(error), kind="exceed_context_size_error")
+            return cls(
+                400, _too_long(error), None, "exceed_context_size_error", "context_length_exceeded"
+            )
         if isinstance(error, InputError) or (isinstance(error, ModelError) and not running):
             return cls(400, str(error))
         if isinstance(error, FerruleError):
@@ -50,7 +55,7 @@ class Refusal(Exception):
         kind = self.kind or usual
         return {
             "error": {
-                "code": self.status,
+                "code": self.code or self.status,
                 "message": self.message,
                 "type": kind,
                 "param": self.field,
@@ -58,8 +63,19 @@ class Refusal(Exception):
         }
 
     def response(self, path: str) -> JSONResponse:
+        log.failed(self.message)
         headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
         return JSONResponse(self.body(path), self.status, headers.get(self.status))
+
+
+def _too_long(error: ContextError) -> str:
+    """Claude Code and opencode compact a session on these very words, and Codex on the code."""
+    if error.tokens is None or error.context is None:
+        return f"prompt is too long: {error}"
+    return (
+        f"prompt is too long: {error.tokens} tokens > {error.context} maximum. Shorten it, or "
+        "start the server with a larger -c."
+    )
 
 
 def is_anthropic(path: str) -> bool:

@@ -14,12 +14,15 @@ from ferrule.engine.results import Piece, Result
 from ferrule.server.events import Event
 from ferrule.server.metrics import timings
 from ferrule.server.responses_body import ResponsesBody
+from ferrule.server.responses_tools import Custom, CustomInput, flat_name
 from ferrule.server.service import Service
 
+_CUSTOM = "custom_tool_call"
 _KINDS = {
     "reasoning": ("rs", "reasoning_text"),
     "message": ("msg", "output_text"),
     "function_call": ("fc", "function_call_arguments"),
+    _CUSTOM: ("ctc", "custom_tool_call_input"),
 }
 """The start of an item's id, and the name of what fills it."""
 
@@ -30,9 +33,36 @@ class _Item:
     call: dict[str, str] = field(default_factory=dict)
     texts: list[str] = field(default_factory=list)
     id: str = field(init=False)
+    fragments: list[str] = field(default_factory=list)
+    """Of a call's arguments. A custom tool's text is only a part of them."""
+    custom: CustomInput = field(default_factory=CustomInput)
 
     def __post_init__(self) -> None:
         self.id = f"{_KINDS[self.kind][0]}_{secrets.token_hex(12)}"
+
+    def add(self, text: str, last: bool = False) -> str:
+        """Gives what the client is to add."""
+        if self.call:
+            self.fragments.append(text)
+        self.texts.append(self.custom.feed(text, last) if self.kind == _CUSTOM else text)
+        return self.texts[-1]
+
+    def filling(self) -> dict[str, str]:
+        """Of a call."""
+        return {"input" if self.kind == _CUSTOM else "arguments": "".join(self.texts)}
+
+    def status(self, result: Result | None) -> str:
+        """`result` is given to the last item."""
+        if not self.call:
+            return _status(result) if result else "completed"
+        if result:
+            whole = any(call.id == self.call["call_id"] for call in result.tool_calls)
+            return "completed" if whole else "incomplete"
+        try:
+            json.loads("".join(self.fragments))
+        except (ValueError, RecursionError):
+            return "incomplete"
+        return "completed"
 
     def part(self) -> dict[str, Any]:
         part = {"type": _KINDS[self.kind][1], "text": "".join(self.texts)}
@@ -41,25 +71,28 @@ class _Item:
     def form(self, status: str) -> dict[str, Any]:
         head = {"id": self.id, "type": self.kind, "status": status}
         if self.call:
-            return head | self.call | {"arguments": "".join(self.texts)}
+            return head | self.call | self.filling()
         rest: dict[str, Any] = {"role": "assistant"} if self.kind == "message" else {"summary": []}
         return head | rest | {"content": [self.part()] if self.texts else []}
 
 
 class ResponsesDialect:
     def __init__(self, service: Service, body: ResponsesBody) -> None:
-        echoed = body.model_dump(include={"instructions", "tools", "tool_choice"})
+        echoed = body.model_dump(
+            include={"instructions", "tools", "tool_choice"}, exclude_unset=True
+        )
         self._head = {
             "id": f"resp_{secrets.token_hex(12)}",
             "object": "response",
             "created_at": int(time.time()),
             "model": service.settings.alias,
-            "instructions": echoed["instructions"],
-            "tools": echoed["tools"] or [],
-            "tool_choice": echoed["tool_choice"] or "auto",
+            "instructions": echoed.get("instructions"),
+            "tools": echoed.get("tools") or [],
+            "tool_choice": echoed.get("tool_choice") or "auto",
             "parallel_tool_calls": body.parallel_tool_calls is not False,
             "store": False,
         }
+        self._tools = {flat_name(space, x.name): (space, x) for space, x in body.callables()}
         self._numbers = itertools.count()
         self._open: _Item | None = None
         self._done: list[dict[str, Any]] = []
@@ -68,12 +101,12 @@ class ResponsesDialect:
         texts = {"reasoning": result.reasoning, "message": result.text}
         items = [_Item(kind, texts=[text]) for kind, text in texts.items() if text]
         for call in result.tool_calls:
-            arguments = json.dumps(call.arguments, ensure_ascii=False)
-            items.append(_Item("function_call", _names(call.id, call.name), [arguments]))
-        output = [item.form("completed") for item in items[:-1]]
-        return self._ended(result, output + [item.form(_status(result)) for item in items[-1:]])
+            items.append(_Item(*self._call(call.id, call.name)))
+            items[-1].add(json.dumps(call.arguments, ensure_ascii=False), last=True)
+        output = [item.form(item.status(result if item is items[-1] else None)) for item in items]
+        return self._ended(result, output)
 
-    def opening(self, prompt_tokens: int) -> Iterable[Event]:
+    def opening(self, prompt_tokens: int, cached_tokens: int | None) -> Iterable[Event]:
         response = self._head | {"status": "in_progress", "output": []}
         return [self._event(name, response=response) for name in ("created", "in_progress")]
 
@@ -82,28 +115,41 @@ class ResponsesDialect:
             if text:
                 yield from self._add(kind, {}, text)
         for call in piece.tool_calls:
-            yield from self._add("function_call", _names(call.id, call.name), call.arguments)
+            yield from self._add(*self._call(call.id, call.name), call.arguments)
         if result := piece.result:
-            yield from self._close(_status(result))
+            yield from self._close(result)
             yield self._event(_status(result), response=self._ended(result, self._done))
+
+    def _call(self, id: str, name: str) -> tuple[str, dict[str, str]]:
+        """Its item's type, and the names that the client knows it by."""
+        space, tool = self._tools.get(name, (None, None))
+        names = {"call_id": id, "name": tool.name if tool else name}
+        kind = _CUSTOM if isinstance(tool, Custom) else "function_call"
+        return kind, names | ({"namespace": space} if space else {})
 
     def _add(self, kind: str, call: dict[str, str], text: str) -> Iterator[Event]:
         if not (item := self._open) or (item.kind, item.call) != (kind, call):
-            yield from self._close("completed")
+            yield from self._close(None)
             item = self._open = _Item(kind, call)
             added = item.form("in_progress")
             yield self._event("output_item.added", output_index=len(self._done), item=added)
             if not call:
                 yield self._within(item, "content_part.added", part=item.part())
-        item.texts.append(text)
-        yield self._within(item, f"{_KINDS[kind][1]}.delta", delta=text)
+        if delta := item.add(text):
+            yield self._within(item, f"{_KINDS[kind][1]}.delta", delta=delta)
 
-    def _close(self, status: str) -> Iterator[Event]:
+    def _close(self, result: Result | None) -> Iterator[Event]:
         if not (item := self._open):
             return
-        name, text = f"{_KINDS[item.kind][1]}.done", "".join(item.texts)
+        if delta := item.add("", last=True):
+            yield self._within(item, f"{_KINDS[item.kind][1]}.delta", delta=delta)
+        name, text, status = (
+            f"{_KINDS[item.kind][1]}.done",
+            "".join(item.texts),
+            item.status(result),
+        )
         if item.call:
-            yield self._within(item, name, name=item.call["name"], arguments=text)
+            yield self._within(item, name, name=item.call["name"], **item.filling())
         else:
             yield self._within(item, name, text=text)
             yield self._within(item, "content_part.done", part=item.part())
@@ -129,10 +175,6 @@ class ResponsesDialect:
         why = {"reason": "max_output_tokens"} if status == "incomplete" else None
         ending = {"status": status, "incomplete_details": why, "output": output, "usage": usage}
         return self._head | ending | {"timings": timings(result)}
-
-
-def _names(id: str, name: str) -> dict[str, str]:
-    return {"call_id": id, "name": name}
 
 
 def _status(result: Result) -> str:

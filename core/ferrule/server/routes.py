@@ -5,23 +5,26 @@ from __future__ import annotations
 import base64
 import contextlib
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from anyio.from_thread import check_cancelled
 from fastapi import APIRouter, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from pydantic import Field, RootModel
+from pydantic import AliasChoices, BaseModel, Field, RootModel
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import JSONResponse
 
 from ferrule.engine.intake import Prompt
 from ferrule.errors import InputError
+from ferrule.ir import Array
+from ferrule.server import log
 from ferrule.server.answers import Answer
 from ferrule.server.anthropic_answer import MessagesDialect
 from ferrule.server.anthropic_body import MessagesBody
 from ferrule.server.attended import Attended
-from ferrule.server.bodies import AdapterScale, Adapting, B, Body, Many, read
+from ferrule.server.bodies import MAX_BODY, AdapterScale, Adapting, B, Body, Many, read
 from ferrule.server.completions import NativeBody, NativeDialect, TextBody, TextDialect
 from ferrule.server.gate import HEALTH
 from ferrule.server.openai_chat import ChatBody, ChatDialect
@@ -29,14 +32,14 @@ from ferrule.server.pump import Pump
 from ferrule.server.refusals import Refusal
 from ferrule.server.responses_answer import ResponsesDialect
 from ferrule.server.responses_body import ResponsesBody
-from ferrule.server.service import Service
+from ferrule.server.service import Chat, Service
 
 MAX_EMBEDDINGS = 2048
-CONVERSATIONS = (
-    *("/v1/chat/completions", "/chat/completions", "/apply-template", "/v1/responses"),
-    *("/v1/messages", "/v1/messages/count_tokens"),
-)
-"""The routes that take messages, and so pictures."""
+CONVERSATIONS = ChatBody, ResponsesBody, MessagesBody
+"""The bodies that take messages, and so pictures."""
+
+Texts = str | Many[int] | Annotated[Many[str] | Many[Many[int]], Field(max_length=MAX_EMBEDDINGS)]
+Handler = Callable[[Service, B], Awaitable[Response]]
 
 router = APIRouter()
 
@@ -53,11 +56,13 @@ class Detokenize(Body):
 
 
 class Embed(Adapting):
-    input: (
-        str | Many[int] | Annotated[Many[str] | Many[Many[int]], Field(max_length=MAX_EMBEDDINGS)]
-    )
+    input: Texts
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: None = None
+
+
+class NativeEmbed(Adapting):
+    input: Texts = Field(validation_alias=AliasChoices("input", "content"))
 
 
 class SlotFile(Adapting):
@@ -66,6 +71,10 @@ class SlotFile(Adapting):
 
 class AdapterScales(RootModel[Many[AdapterScale]]):
     pass
+
+
+BODIES: dict[str, type[BaseModel]] = {"/slots/{id}": SlotFile}
+"""By the path of a POST. `_post` adds the others."""
 
 
 def routes(service: Service) -> APIRouter:
@@ -85,8 +94,19 @@ def _service(request: Request) -> Service:
     return service
 
 
-async def _conversation(request: Request, kind: type[B]) -> B:
-    return await read(request, kind, _service(request).max_conversation)
+def _post(kind: type[B], *paths: str) -> Callable[[Handler[B]], Handler[B]]:
+    def register(handler: Handler[B]) -> Handler[B]:
+        async def endpoint(request: Request) -> Response:
+            service = _service(request)
+            limit = service.max_conversation if kind in CONVERSATIONS else MAX_BODY
+            return await handler(service, await read(request, kind, limit))
+
+        for path in paths:
+            BODIES[path] = kind
+            router.post(path)(endpoint)
+        return handler
+
+    return register
 
 
 @router.get(HEALTH[0])
@@ -151,9 +171,8 @@ async def adapters(request: Request) -> Response:
     return JSONResponse(entries)
 
 
-@router.post("/lora-adapters")
-async def scale_adapters(request: Request) -> Response:
-    service, body = _service(request), await read(request, AdapterScales)
+@_post(AdapterScales, "/lora-adapters")
+async def scale_adapters(service: Service, body: AdapterScales) -> Response:
     service.scales = service.engine.roster.conditions({x.id: x.scale for x in body.root}).scales
     return JSONResponse({"success": True})
 
@@ -180,57 +199,52 @@ async def slot_action(request: Request, id: str, action: str = "") -> Response:
     return JSONResponse({"id_slot": slot.id} | counts)
 
 
-@router.post("/v1/chat/completions")
-@router.post("/chat/completions")
-async def chat_completions(request: Request) -> Response:
-    service, body = _service(request), await _conversation(request, ChatBody)
+@_post(ChatBody, "/v1/chat/completions", "/chat/completions")
+async def chat_completions(service: Service, body: ChatBody) -> Response:
     return Answer(service, body, body.chat(), ChatDialect(service, body))
 
 
-@router.post("/v1/responses")
-async def responses(request: Request) -> Response:
-    service, body = _service(request), await _conversation(request, ResponsesBody)
+@_post(ResponsesBody, "/v1/responses", "/responses")
+async def responses(service: Service, body: ResponsesBody) -> Response:
     return Answer(service, body, body.chat(), ResponsesDialect(service, body))
 
 
-@router.post("/v1/completions")
-async def completions(request: Request) -> Response:
-    service, body = _service(request), await read(request, TextBody)
+@_post(TextBody, "/v1/completions")
+async def completions(service: Service, body: TextBody) -> Response:
     return Answer(service, body, body.only_prompt(), TextDialect(service, body))
 
 
-@router.post("/completion")
-async def completion(request: Request) -> Response:
-    service, body = _service(request), await read(request, NativeBody)
+@_post(NativeBody, "/completion", "/completions")
+async def completion(service: Service, body: NativeBody) -> Response:
     return Answer(service, body, body.only_prompt(), NativeDialect(service, body))
 
 
-@router.post("/v1/messages")
-async def messages(request: Request) -> Response:
-    service, body = _service(request), await _conversation(request, MessagesBody)
+@_post(MessagesBody, "/v1/messages")
+async def messages(service: Service, body: MessagesBody) -> Response:
     return Answer(service, body, body.chat(), MessagesDialect(service, body))
 
 
-@router.post("/v1/messages/count_tokens")
-async def count_tokens(request: Request) -> Response:
-    service, body = _service(request), await _conversation(request, MessagesBody)
+@_post(MessagesBody, "/v1/messages/count_tokens")
+async def count_tokens(service: Service, body: MessagesBody) -> Response:
+    (chat := body.chat()).require_question()
+    return _rendering(service, chat, body.functions(), lambda ids: {"input_tokens": len(ids)})
+
+
+@_post(ChatBody, "/apply-template")
+async def apply_template(service: Service, body: ChatBody) -> Response:
+    text = service.model.detokenize
+    return _rendering(service, body.chat(), body.tools, lambda ids: {"prompt": text(ids)})
+
+
+def _rendering(
+    service: Service, chat: Chat, tools: object, worded: Callable[[list[int]], object]
+) -> Response:
+    def rendered(opened: Chat) -> Response:
+        return JSONResponse(worded(service.render(opened, tools, capped=False)))
 
     async def answer() -> Response:
-        async with service.opened(body.chat()) as chat:
-            ids = await run_in_threadpool(service.render, chat, body.functions(), False)
-        return JSONResponse({"input_tokens": len(ids)})
-
-    return Attended.giving(answer)
-
-
-@router.post("/apply-template")
-async def apply_template(request: Request) -> Response:
-    service, body = _service(request), await _conversation(request, ChatBody)
-
-    async def answer() -> Response:
-        async with service.opened(body.chat()) as chat:
-            ids = await run_in_threadpool(service.render, chat, body.tools, False)
-        return JSONResponse({"prompt": await run_in_threadpool(service.model.detokenize, ids)})
+        async with service.opened(chat) as opened:
+            return await run_in_threadpool(rendered, opened)
 
     return Attended.giving(answer)
 
@@ -241,41 +255,24 @@ async def speech(request: Request) -> Response:
     raise Refusal(400, f"{alias} is a text model, and cannot speak. Use a speech model.", "model")
 
 
-@router.post("/tokenize")
-async def tokenize(request: Request) -> Response:
-    model, body = _service(request).model, await read(request, Tokenize)
-
+@_post(Tokenize, "/tokenize")
+async def tokenize(service: Service, body: Tokenize) -> Response:
     def answer() -> Response:
-        return JSONResponse(
-            {"tokens": model.tokenize(body.content, body.add_special, body.parse_special)}
-        )
+        ids = service.model.tokenize(body.content, body.add_special, body.parse_special)
+        return JSONResponse({"tokens": ids})
 
     return await run_in_threadpool(answer)
 
 
-@router.post("/detokenize")
-async def detokenize(request: Request) -> Response:
-    model, body = _service(request).model, await read(request, Detokenize)
-    return JSONResponse({"content": await run_in_threadpool(model.detokenize, body.tokens)})
+@_post(Detokenize, "/detokenize")
+async def detokenize(service: Service, body: Detokenize) -> Response:
+    return JSONResponse({"content": await run_in_threadpool(service.model.detokenize, body.tokens)})
 
 
-@router.post("/v1/embeddings")
-async def embeddings(request: Request) -> Response:
-    service, body = _service(request), await read(request, Embed)
-    given: Any = body.input
-    one = isinstance(given, str) or not given or isinstance(given[0], int)
-    texts: list[Prompt] = [given] if one else given
-
-    def encoded(index: int, text: Prompt) -> list[int]:
-        check_cancelled()
-        try:
-            return service.intake.encoded(text)
-        except InputError as error:
-            raise Refusal(400, f"input.{index}: {error}", "input", Refusal.of(error).kind) from None
-
+@_post(Embed, "/v1/embeddings")
+async def embeddings(service: Service, body: Embed) -> Response:
     def answer() -> Response:
-        ids = [encoded(index, text) for index, text in enumerate(texts)]
-        vectors = service.model._embed(ids, check_cancelled, body.scales() or service.scales)
+        vectors, tokens = _embedded(service, body)
         data = [
             {
                 "object": "embedding",
@@ -286,9 +283,36 @@ async def embeddings(request: Request) -> Response:
             }
             for index, vector in enumerate(vectors)
         ]
-        usage = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(map(len, ids)))
+        usage = dict.fromkeys(("prompt_tokens", "total_tokens"), tokens)
         return JSONResponse(
             {"object": "list", "model": service.settings.alias, "data": data, "usage": usage}
         )
 
     return Attended.giving(lambda: service.aside(answer))
+
+
+@_post(NativeEmbed, "/embedding", "/embeddings")
+async def native_embeddings(service: Service, body: NativeEmbed) -> Response:
+    def answer() -> Response:
+        vectors = _embedded(service, body)[0].tolist()
+        return JSONResponse([{"index": at, "embedding": [x]} for at, x in enumerate(vectors)])
+
+    return Attended.giving(lambda: service.aside(answer))
+
+
+def _embedded(service: Service, body: Embed | NativeEmbed) -> tuple[Array, int]:
+    """The vectors, and the count of their tokens."""
+    given: Any = body.input
+    one = isinstance(given, str) or not given or isinstance(given[0], int)
+    texts: list[Prompt] = [given] if one else given
+    ids = []
+    for index, text in enumerate(texts):
+        check_cancelled()
+        try:
+            ids.append(service.intake.encoded(text))
+        except InputError as error:
+            refusal = Refusal.of(error)
+            message = f"{refusal.message} This is about input.{index}."
+            raise replace(refusal, message=message, field="input") from None
+    log.count(prompt=(tokens := sum(map(len, ids))))
+    return service.model._embed(ids, check_cancelled, body.scales() or service.scales), tokens

@@ -26,7 +26,7 @@ from ferrule.server.slots import Slots
 
 T = TypeVar("T")
 
-_SHAPES = "json_schema", "regex", "grammar"
+_SHAPES = "json_schema", "grammar"
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,12 @@ class Settings:
 class Chat:
     messages: Sequence[conversations.Message]
     variables: Mapping[str, Any]
+
+    def require_question(self) -> None:
+        if self.messages and self.messages[-1].get("role") == "assistant":
+            raise InputError(
+                "The last of the messages cannot be the assistant's: Ferrule continues no reply."
+            )
 
 
 class Service:
@@ -89,8 +95,7 @@ class Service:
             del options["grammar"]
         parsed = self.intake.options(defaults | {"lora": self.scales} | options)
         if isinstance(prompt, Chat):
-            if prompt.messages and prompt.messages[-1].get("role") == "assistant":
-                raise InputError("The last of the messages cannot be the assistant's.")
+            prompt.require_question()
             return self.intake.request(self.render(prompt, parsed.tools), parsed, chat=True)
         return self.intake.request(prompt, parsed)
 

@@ -15,7 +15,7 @@ from typing import Annotated, Literal
 import anyio
 from fastapi import APIRouter, Request, Response
 from fastapi.routing import APIRoute
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, Gauge
+from prometheus_client import CONTENT_TYPE_LATEST
 from prometheus_client import generate_latest as exposition
 from pydantic import Field
 from starlette.concurrency import run_in_threadpool
@@ -27,11 +27,12 @@ from ferrule.errors import FerruleError, InputError
 from ferrule.media import sound
 from ferrule.media.sound import Sound
 from ferrule.models.pocket_codec import SAMPLE_RATE
-from ferrule.server import events
+from ferrule.server import events, log
 from ferrule.server import routes as of_text
 from ferrule.server.attended import Attended
 from ferrule.server.bodies import Body, read
 from ferrule.server.gate import HEALTH
+from ferrule.server.metrics import SpeechMetrics
 from ferrule.server.refusals import Refusal
 
 MAX_INPUT = 4096
@@ -68,6 +69,9 @@ class SpeechBody(Body):
     seed: int | None = None
 
 
+BODIES = {"/v1/audio/speech": SpeechBody}
+
+
 def routes(model: SpeechModel, alias: str, recordings: Sequence[Path]) -> APIRouter:
     """`recordings` are the voices that the owner adds. Each takes its file's name."""
     own, router = _Endpoints(model, alias, recordings), APIRouter()
@@ -97,11 +101,7 @@ class _Endpoints:
             self._voices[name] = model._voice(file)
         for name in model.voices:
             self._voices.setdefault(name, name)
-        self._registry = registry = CollectorRegistry()
-        self._running = Gauge(
-            "llamacpp:requests_processing", "Requests that run.", registry=registry
-        )
-        self._spoken = Counter("ferrule:speech_seconds", "The sound made.", registry=registry)
+        self._metrics = SpeechMetrics()
 
     async def health(self) -> Response:
         self._model._check()
@@ -123,7 +123,7 @@ class _Endpoints:
         return JSONResponse({"model_alias": self._alias, "modalities": modalities})
 
     async def metrics(self) -> Response:
-        return Response(exposition(self._registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(exposition(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def refuse(self) -> Response:
         raise Refusal(400, f"{self._alias} is a speech model. Use POST /v1/audio/speech.", "model")
@@ -170,11 +170,13 @@ class _Endpoints:
     ) -> AsyncGenerator[bytes, None]:
         """The file: a frame at a time if `live`, and else in one part."""
         held = [_OPEN_WAV] if live and kind == "wav" else []
+        seconds = 0.0
         async with self._seats:
-            with self._running.track_inprogress(), contextlib.closing(pieces):
+            with self._metrics.running.track_inprogress(), contextlib.closing(pieces):
                 try:
                     while piece := await anyio.to_thread.run_sync(next, pieces, None):
-                        self._spoken.inc(piece.seconds)
+                        self._metrics.spoken.inc(piece.seconds)
+                        log.count(sound=(seconds := seconds + piece.seconds))
                         held.append(sound.pcm(piece))
                         if live:
                             yield b"".join(held)

@@ -81,9 +81,7 @@ def routing(folder, *flags):
         start_new_session=True,
     ) as process:
         try:
-            greeting = process.stderr.readline()
-            assert " at http://127.0.0.1:" in greeting, greeting + process.stderr.read()
-            yield Router(process, int(greeting.rpartition(":")[2]))
+            yield Router.started(process)
         finally:
             process.kill()
 
@@ -277,7 +275,12 @@ def test_ctrl_c_lets_requests_finish_and_then_stops_the_children(folder):
             child.resume()
             last = response.read().split(b"data: ")[-1]
         assert json.loads(last)["timings"]["predicted_n"] == 900
-        assert router.process.communicate(timeout=60)[1] == ""
+        refused, loaded, *rest = router.process.communicate(timeout=60)[1].splitlines()
+        assert " POST /completion 400 " in refused and loaded.startswith(
+            "b: Serving b (context 1024"
+        )
+        waited, served = sorted(rest)
+        assert waited.startswith("Waiting up to") and "generated=900" in served
         assert is_gone(child)
 
 

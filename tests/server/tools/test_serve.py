@@ -112,7 +112,7 @@ def test_nothing_outlives_a_server_that_is_killed_and_health_waits_for_no_warm_u
     command = [*SERVE, path, "--backend", "cpu", "--mcp-servers-json", config(m=entry)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
-            server = Server(process, int(process.stderr.readline().rpartition(":")[2]))
+            server = Server.started(process)
             wait_until(lambda: mock.noted("method"))
             assert (server.call("/health")[0], mock.noted("closed")) == (200, [])
             descendants = psutil.Process(process.pid).children(recursive=True)

@@ -16,9 +16,10 @@ from collections.abc import AsyncIterator
 
 from ferrule import system
 from ferrule.errors import ModelError
+from ferrule.server.log import REQUEST_LINE
 from ferrule.server.router.catalog import Entry
 
-_READY = re.compile(r"Serving .* at (http://127\.0\.0\.1:\d+)")
+_READY = re.compile(r"(Serving .*) at (http://127\.0\.0\.1:\d+)")
 _log = logging.getLogger("ferrule.server")
 
 
@@ -55,12 +56,14 @@ class Child:
     async def _follow(self) -> str:
         async for line in _lines(self._process):
             if not self.url and (ready := _READY.fullmatch(line)):
-                self.url = ready[1]
+                self.url = ready[2]
+                _log.info("%s: %s", self.name, ready[1])
                 self._settled.set()
                 self._last_words.clear()
             elif line:
                 _log.warning("%s: %s", self.name, line)
-                self._last_words.append(line)
+                if not REQUEST_LINE.match(line):  # Last words may go to any client.
+                    self._last_words.append(line)
         status = await self._process.wait()
         self._settled.set()
         if status > 0 and self._last_words:

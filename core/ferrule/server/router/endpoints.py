@@ -32,6 +32,10 @@ class Addressed(Body):
     model: str | None = None
 
 
+BODIES = dict.fromkeys(("/models/load", "/models/unload"), Addressed)
+"""The body of any other route may have `model` too."""
+
+
 def routes(catalog: Mapping[str, Entry], *, most: int, autoload: bool) -> APIRouter:
     """`most` is how many models may be loaded at once, or 0 for any number."""
     own = _Endpoints(catalog, most, autoload)
@@ -145,7 +149,9 @@ class _Endpoints:
                 await read(recorded, of_one_model.AdapterScales)
             else:
                 # A model that cannot see holds its own requests to the lower limit.
-                pictured = request.scope["path"] in of_one_model.CONVERSATIONS
+                pictured = (
+                    of_one_model.BODIES.get(request.scope["path"]) in of_one_model.CONVERSATIONS
+                )
                 limit = MAX_BODY_WITH_PICTURES if pictured else MAX_BODY
                 name = (await read(recorded, Addressed, limit)).model or name
         if not name:

@@ -23,6 +23,9 @@ class Call(Body):
     stream: Literal[False] | None = None
 
 
+BODIES = {"/tools": Call}
+
+
 def routes(builtin: Sequence[str], configs: Sequence[object]) -> APIRouter:
     """`builtin` has the names given to `--tools`, and `configs` the `mcpServers` documents."""
     toolbox = Toolbox(chosen(builtin), launches(configs))
