@@ -1,5 +1,6 @@
 """Kernel signatures, and that the portable kernels keep to what C and C++ share with GLSL."""
 
+import re
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -61,6 +62,12 @@ def test_the_portable_kernels_compile_as(language):
             text=True,
         )
         assert done.returncode == 0, done.stderr
+
+
+def test_names_that_start_with_an_underscore_are_left_to_dialects():
+    for kernel in portable_kernels().values():
+        names = " ".join(field.name for field in kernel.fields)
+        assert not re.findall(r"\b_\w+", f"{names} {foundation()} {kernel.preamble} {kernel.body}")
 
 
 def test_every_type_has_a_layout():

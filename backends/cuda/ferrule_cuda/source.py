@@ -70,7 +70,7 @@ def _lines(entry: Entry) -> Iterator[str]:
     yield kernel.preamble
     bounds = f"__launch_bounds__({variant.threads}, {variant.min_blocks})"
     yield f'extern "C" __global__ void {bounds} {entry.name}({parameters}) {{'
-    words = variant.threads * kernel.board_depth
+    words = variant.threads * kernel.shared_depth
     yield from (f"__shared__ uint {x.name}[{words}];" for x in kernel.fields if x.kind == "Shared")
     yield f"{kernel.prologue}{kernel.body}}}"
     yield "}"

@@ -102,7 +102,7 @@ def _locals(kernel: Kernel) -> Iterator[str]:
     for field in kernel.fields:
         kind, name = field.kind, field.name
         if kind == "Shared":
-            yield f"__local uint {name}[THREADS * {kernel.board_depth}u];"
+            yield f"__local uint {name}[THREADS * {kernel.shared_depth}u];"
         elif kind in ("In", "Out"):
             yield f"{kind} {name} = {name}_buffer + (size_t){name}_offset * {ALIGNMENT // 4}u;"
 

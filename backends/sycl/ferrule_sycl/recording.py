@@ -84,7 +84,7 @@ class _Bound:
         packed = [(api.POINTER, table)]
         for place, (field, argument) in enumerate(zip(fields, launch.arguments, strict=True)):
             if field.kind == "Shared":
-                usual = launch.threads * launch.kernel.board_depth
+                usual = launch.threads * launch.kernel.shared_depth
                 words = cast("int", given.get("board_words", usual))
                 packed.append((api.LOCAL_MEMORY, _local_memory(4 * words)))
             elif argument is None or isinstance(argument, View):

@@ -54,7 +54,7 @@ class Shader:
         yield from (f"#extension {name} : require" for name in extensions)
         yield f"#define SUBGROUPS {int(self.subgroups)}"
         yield f"#define CORES {int(needs_cores(self.kernel))}"
-        yield f"#define BOARD_DEPTH {self.kernel.board_depth}u"
+        yield f"#define SHARED_DEPTH {self.kernel.shared_depth}u"
         yield "layout(local_size_x = 128, local_size_x_id = 0) in;"
         yield "const uint THREADS = gl_WorkGroupSize.x;"
         constants = ["WINDOW", *self._named("Constant")]

@@ -56,9 +56,9 @@ class Kernel:
         return tuple(fields)
 
     @functools.cached_property
-    def board_depth(self) -> int:
+    def shared_depth(self) -> int:
         """The words that its `Shared` has for each thread."""
-        return int(dict(_DEFINE.findall(self.preamble)).get("BOARD_DEPTH", 1))
+        return int(dict(_DEFINE.findall(self.preamble)).get("SHARED_DEPTH", 1))
 
     @property
     def prologue(self) -> str:

@@ -17,7 +17,7 @@
 #define mad(a, b, c) fma(a, b, c)
 #define sync() barrier()
 
-shared uint board_words[THREADS * BOARD_DEPTH];
+shared uint board_words[THREADS * SHARED_DEPTH];
 
 uint group_id() { return gl_WorkGroupID.y * gl_NumWorkGroups.x + gl_WorkGroupID.x; }
 

@@ -6,7 +6,7 @@
 #define OWN_COLUMNS 8u
 #define BROAD 64u
 #define MOST_THREADS 128u  // With more, the two sides would not fit the board.
-#define BOARD_DEPTH 17u
+#define SHARED_DEPTH 17u
 
 #define TALL (THREADS / ABREAST * OWN_ROWS)
 #define STEP (THREADS / 8u)

@@ -7,7 +7,7 @@
 #include "arithmetic.h"
 
 #define OWN_CELLS 16u
-#define BOARD_DEPTH 4u  // Two sums, and two tokens take turns.
+#define SHARED_DEPTH 4u  // Two sums, and two tokens take turns.
 
 STRUCT(Cells) { float each[OWN_CELLS]; };
 

@@ -10,7 +10,7 @@
 
 #define STATE_ROWS 16u
 #define RECORD_HEAD 4u
-#define BOARD_DEPTH 4u  // Two sums, and two tokens take turns.
+#define SHARED_DEPTH 4u  // Two sums, and two tokens take turns.
 
 FUNCTION uint record_words(uint lanes) { return RECORD_HEAD + 2u * lanes * STATE_ROWS; }
 

@@ -38,7 +38,7 @@ KERNEL unary(In x, Out y, uint op, Size count) {
 // In y, runs of `run` values lie a stride apart.
 KERNEL decode(Values x, Out y, uint run, uint y_stride, uint y_start, Size count) {
   uint at = item_id();
-  if (at < count) store(y, at / run * y_stride + y_start + at % run, load_value(x, at));
+  if (at < count) store(y, at / run * y_stride + y_start + at % run, load_bits(x, at));
 }
 
 KERNEL binary(In a, In b, Out y, In axes, uint rank, uint op, Size count) {
@@ -83,5 +83,5 @@ KERNEL gather(Values table, In indices, Out y, Fault fault, uint inner, Size row
     report(fault, row, rows);
     return;
   }
-  store(y, at, load_value(table, (outer * rows + row) * inner + at % inner));
+  store(y, at, load_bits(table, (outer * rows + row) * inner + at % inner));
 }

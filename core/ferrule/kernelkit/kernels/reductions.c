@@ -24,7 +24,7 @@ KERNEL product(In x, Values w, Out y, Shared board, uint team, uint width, uint 
   if (at < count) {
     uint token = at / rows, row = at % rows + (batch == 0u ? 0u : token / batch * rows);
     for (uint i = member; i < width; i += team) {
-      total += load_float(x, token * width + i) * as_float(load_value(w, row * width + i));
+      total += load_float(x, token * width + i) * as_float(load_bits(w, row * width + i));
     }
   }
   total = sum_team(board, team, total);

@@ -66,7 +66,8 @@ FUNCTION uint load_simple(Values v, uint at) {
   return as_uint(from_half(load_half(v.words, scale)) * code);
 }
 
-FUNCTION uint load_value(Values v, uint at) {
+// One value of any type, as the bits of an f32, or of an i32 if it is one.
+FUNCTION uint load_bits(Values v, uint at) {
   return kind_of(v.format) == PLANES ? load_planar(v, at) : load_simple(v, at);
 }
 
