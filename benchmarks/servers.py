@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-FERRULE = sys.executable, "-m", "ferrule", "serve", "--backend", "cpu", "--strict"
+FERRULE = sys.executable, "-m", "ferrule", "serve", "--backend", "cpu", "--strict", "--log-disable"
 
 
 @dataclass(frozen=True)

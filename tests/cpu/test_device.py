@@ -83,10 +83,10 @@ def test_an_unknown_type_is_declined(device):
 
 
 def test_the_listed_formats_are_those_of_the_kernels():
-    header = Path(__file__).parents[2] / "backends/cpu/native/abi.h"
-    numbers = re.findall(r"(?m)^  k(\w+) = (\d+),$", header.read_text())
-    assert {name.lower(): int(id) for name, id in numbers} == {
-        name: BY_NAME[name].gguf_id for name in FORMATS
+    source = Path(__file__).parents[2] / "backends/cpu/native/kernels/format.cpp"
+    cases = re.findall(r"case (\d+): return \w+<(\w+)", source.read_text())
+    assert {int(id): name.lower() for id, name in cases} == {
+        BY_NAME[name].gguf_id: "f32" if name == "i32" else name for name in FORMATS
     }
 
 

@@ -158,3 +158,8 @@ def test_an_overflow_is_worded_as_agents_look_for_it(server, route, text):
     assert status == 400 and error["message"].startswith("prompt is too long: ")
     assert len(text) > 3000 or re.match(r"[a-z ]+: 30\d\d tokens > 2048 maximum", error["message"])
     assert route == "/v1/messages" or error["code"] == "context_length_exceeded"
+
+
+def test_half_an_emoji_is_replaced(server):
+    text = "\ud83d 🦙 \\ud83d \udc00"
+    assert prompt(server, [{"role": "user", "content": text}]) == ["user:\ufffd 🦙 \\ud83d \ufffd"]

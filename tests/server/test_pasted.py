@@ -4,11 +4,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from ferrule.cli.serve import serve
-from ferrule.cli.serve_pasted import ServeCommand
-
-APP = typer.Typer(rich_markup_mode=None)
-APP.command(cls=ServeCommand)(serve)
+from ferrule.cli.app import app
 
 
 @pytest.mark.parametrize(
@@ -23,13 +19,13 @@ APP.command(cls=ServeCommand)(serve)
     ],
 )
 def test_what_is_understood(line, values):
-    found = typer.main.get_command(APP).make_context("serve", line.split()).params
+    found = typer.main.get_command(app).commands["serve"].make_context("serve", line.split()).params
     assert {name: found[name] for name in values} == values
 
 
 def test_every_unknown_flag_is_named_at_once():
     line = "-m X --no-mmap --draft-max 8 -sm row --api-key-file=secret --temprature -1 --regex a"
-    done = CliRunner().invoke(APP, line.split())
+    done = CliRunner().invoke(app, ["serve", *line.split()])
     assert done.exit_code == 2
     assert done.output.partition("lacks these flags:\n")[2].splitlines() == [
         "  --no-mmap: leave it out",

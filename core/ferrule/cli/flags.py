@@ -110,12 +110,13 @@ _UNSAID = {"top_k": int, "top_p": float, "min_p": float, "prefix_cache": int}
 
 def _flag(name: str, kind: Any, default: object, *others: str) -> inspect.Parameter:
     spelling = name.replace("_", "-")
-    switch = f"--{spelling}/--no-{spelling}" if default is True else f"--{spelling}"
-    shown: bool | str = True
+    text = HELP.get(name)
     if name in _UNSAID:
-        kind, shown, default = _UNSAID[name] | None, default is not True and str(default), None
+        text = text if default is True else f"{text}  [default: {default}]"
+        kind, default = _UNSAID[name] | None, None
+    switch = f"--{spelling}/--no-{spelling}" if default is True else f"--{spelling}"
     metavar = (_REPEATED | _LISTED).get(name)
-    option = typer.Option(switch, *others, help=HELP.get(name), metavar=metavar, show_default=shown)
+    option = typer.Option(switch, *others, help=text, metavar=metavar)
     if name in _REPEATED:
         kind = list[str] | None
     elif name in _LISTED or name in _TEXTUAL:
@@ -247,7 +248,7 @@ def text_of(value: str) -> str:
         return value
     try:
         return Path(value[1:]).expanduser().read_text("utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
+    except (OSError, RuntimeError, UnicodeDecodeError) as error:
         raise InputError(f"Cannot read {value[1:]} as UTF-8 text: {error}.") from None
 
 

@@ -9,12 +9,10 @@ from ferrule.ir import Array, DType, Weight
 
 # Where each block format keeps its half-precision scale, and its minimum if it has one.
 _HALVES = {
-    **dict.fromkeys((ir.Q8_0, ir.Q4_0, ir.Q5_0, ir.IQ4_NL, ir.IQ4_XS, ir.IQ1_S), slice(0, 2)),
-    **dict.fromkeys((ir.IQ3_S, ir.IQ3_XXS, ir.IQ2_S, ir.IQ2_XS, ir.IQ2_XXS), slice(0, 2)),
-    **dict.fromkeys((ir.Q4_1, ir.Q5_1, ir.Q4_K, ir.Q5_K), slice(0, 4)),
     **dict.fromkeys((ir.Q6_K, ir.Q3_K, ir.TQ1_0, ir.TQ2_0), slice(-2, None)),
     ir.Q2_K: slice(-4, None),
 }
+"""Where a block has its scale and minimum, if they do not come first."""
 
 
 def normal(rng: np.random.Generator, *shape: int) -> Array:
@@ -81,7 +79,7 @@ def _scaled(dtype: DType, shape: tuple[int, ...], blocks: Array, scales: Array) 
         nibbles = halves.view(np.uint16) >> np.arange(0, 16, 4) & 15
         blocks[:, 49::2] = blocks[:, 49::2] & 15 | nibbles << 4
     else:
-        blocks[:, _HALVES[dtype]] = halves.view(np.uint8)
+        blocks[:, _HALVES.get(dtype, slice(2 * halves.shape[1]))] = halves.view(np.uint8)
     return Weight("w", dtype, shape, blocks.reshape(-1))
 
 

@@ -60,7 +60,7 @@ class Request:
         self._shown = 0, len(prompt)
         self._logprobs: list[Logprob] = []
         self._prompt_logprobs: list[Logprob] = []
-        self._cached_tokens: int | None = None
+        self.cached_tokens: int | None = None
         self._seconds = [0.0, 0.0]
         self._drafted = self._accepted = 0
         self._finish_reason: FinishReason | None = None
@@ -110,8 +110,8 @@ class Request:
 
     def sit(self, seat: Seat) -> None:
         self.seat = seat
-        if self._cached_tokens is None:
-            self._cached_tokens = seat.sequence.cached
+        if self.cached_tokens is None:
+            self.cached_tokens = seat.sequence.cached
 
     def takes_candidates(self, drafts: bool) -> bool:
         """Whether the best few logits of each row will do. A draft may pass into a grammar."""
@@ -215,7 +215,7 @@ class Request:
         assert self._finish_reason
         count, (prompt, decode) = self._prompt_tokens, self._seconds
         stats = Stats(
-            count, prompt, decode, self._cached_tokens or 0, self._drafted, self._accepted
+            count, prompt, decode, self.cached_tokens or 0, self._drafted, self._accepted
         )
         text, reasoning, _ = _joined(self._deltas)
         calls = self._reply.tool_calls if self._reply else []

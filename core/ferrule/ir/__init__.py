@@ -33,6 +33,7 @@ from ferrule.ir.dtypes import (
 )
 from ferrule.ir.graph import Body, Graph
 from ferrule.ir.interpreter import evaluate
+from ferrule.ir.op import Op
 from ferrule.ir.ops import fused, losses, spans  # noqa: F401 (importing an op declares it)
 from ferrule.ir.ops.arithmetic import (
     add,
@@ -100,6 +101,7 @@ __all__ = [
     "Dim",
     "Graph",
     "Node",
+    "Op",
     "Tensor",
     "TensorType",
     "Way",

@@ -103,7 +103,7 @@ class Answer(Attended):
             await JSONResponse(self._dialect.whole(piece.result))(scope, receive, send)
         finally:
             service.pump.end(request)
-            cached, generated = request._cached_tokens or 0, len(request.ids) - prompt_tokens
+            cached, generated = request.cached_tokens or 0, len(request.ids) - prompt_tokens
             log.count(prompt=prompt_tokens, cached=cached, generated=generated)
 
     async def _piece(self, request: Request, seconds: float | None) -> Piece | None:
@@ -136,7 +136,7 @@ class Answer(Attended):
                 glances = opening is None and (patience is None or patience > _GLANCE_SECONDS)
                 piece = await self._piece(request, _GLANCE_SECONDS if glances else patience)
                 if opening is None:
-                    cached = request._cached_tokens
+                    cached = request.cached_tokens
                     opening = dialect.opening(prompt_tokens, (cached or 0) if piece else cached)
                     unsent += opening or ()
                 for part in ordering.pieces(piece) if piece else ():

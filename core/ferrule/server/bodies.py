@@ -32,6 +32,10 @@ Biases = (
 )
 
 
+_HALF = rb"\\u[dD][89a-fA-F][0-9a-fA-F]{2}"
+_ESCAPES = rb"\\\\|\\u[dD][89abAB]..\\u[dD][c-fC-F]..|(%b)" % _HALF
+
+
 class Body(BaseModel):
     """Unknown fields are skipped, since clients send many that mean nothing to a local model."""
 
@@ -61,9 +65,17 @@ async def gathered(
     return data
 
 
+def _whole_characters(data: bytearray) -> bytes | bytearray:
+    """JavaScript writes half a surrogate pair where it cut a string within an emoji. An agent
+    would send that with every later turn, so it becomes U+FFFD and is not refused."""
+    if not re.search(_HALF, data):
+        return data
+    return re.sub(_ESCAPES, lambda found: rb"\ufffd" if found[1] else found[0], data)
+
+
 def _parsed(data: bytearray, kind: type[B]) -> B:
     try:
-        return kind.model_validate_json(data)
+        return kind.model_validate_json(_whole_characters(data))
     except ValidationError as error:
         # Of a union's branches, the one that got furthest is the one that was meant.
         faults = error.errors(include_input=False)

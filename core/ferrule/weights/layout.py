@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from ferrule.weights.rules import Rule
@@ -44,6 +44,7 @@ class Layout:
     """What transformers assumes for the keys that a config leaves out."""
     only: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
     """For keys that change the arithmetic, the values that the architecture can express."""
+    _: KW_ONLY
     quantization: str | None = None
     """The `quant_method` whose tensors its rules read."""
     tower: TowerLayout | None = None

@@ -51,43 +51,37 @@ constexpr Format kBlockFormat = {F::kValues,
 }  // namespace
 
 const Format& format_of(Type type) {
-#define BLOCKS(name)  \
-  case Type::k##name: \
-    return kBlockFormat<name>
-  switch (type) {
-    case Type::kI32:  // Moved as bits, never multiplied.
-    case Type::kF32:
-      return kFloatFormat<F32, encode_floats<F32>>;
-    case Type::kF16:
-      return kFloatFormat<F16, encode_floats<F16>>;
-    case Type::kBF16:
-      return kFloatFormat<BF16>;
-    case Type::kQ8_0:
-      return kBlockFormat<Q8_0, CachedQ8_0::encode>;
-    case Type::kQ4_0:
-      return kBlockFormat<Q4_0, CachedQ4_0::encode>;
-      BLOCKS(Q4_1);
-      BLOCKS(Q5_0);
-      BLOCKS(Q5_1);
-      BLOCKS(Q2_K);
-      BLOCKS(Q3_K);
-      BLOCKS(Q4_K);
-      BLOCKS(Q5_K);
-      BLOCKS(Q6_K);
-      BLOCKS(IQ4_NL);
-      BLOCKS(IQ4_XS);
-      BLOCKS(IQ3_S);
-      BLOCKS(IQ3_XXS);
-      BLOCKS(IQ2_S);
-      BLOCKS(IQ2_XS);
-      BLOCKS(IQ2_XXS);
-      BLOCKS(IQ1_S);
-      BLOCKS(IQ1_M);
-      BLOCKS(TQ1_0);
-      BLOCKS(TQ2_0);
-      BLOCKS(MXFP4);
-      BLOCKS(NVFP4);
+  // clang-format off
+  switch (int(type)) {
+    case 26: return kFloatFormat<F32, encode_floats<F32>>;  // I32: moved, never multiplied.
+    case 0: return kFloatFormat<F32, encode_floats<F32>>;
+    case 1: return kFloatFormat<F16, encode_floats<F16>>;
+    case 30: return kFloatFormat<BF16>;
+    case 8: return kBlockFormat<Q8_0, CachedQ8_0::encode>;
+    case 2: return kBlockFormat<Q4_0, CachedQ4_0::encode>;
+    case 3: return kBlockFormat<Q4_1>;
+    case 6: return kBlockFormat<Q5_0>;
+    case 7: return kBlockFormat<Q5_1>;
+    case 10: return kBlockFormat<Q2_K>;
+    case 11: return kBlockFormat<Q3_K>;
+    case 12: return kBlockFormat<Q4_K>;
+    case 13: return kBlockFormat<Q5_K>;
+    case 14: return kBlockFormat<Q6_K>;
+    case 20: return kBlockFormat<IQ4_NL>;
+    case 23: return kBlockFormat<IQ4_XS>;
+    case 21: return kBlockFormat<IQ3_S>;
+    case 18: return kBlockFormat<IQ3_XXS>;
+    case 22: return kBlockFormat<IQ2_S>;
+    case 17: return kBlockFormat<IQ2_XS>;
+    case 16: return kBlockFormat<IQ2_XXS>;
+    case 19: return kBlockFormat<IQ1_S>;
+    case 29: return kBlockFormat<IQ1_M>;
+    case 34: return kBlockFormat<TQ1_0>;
+    case 35: return kBlockFormat<TQ2_0>;
+    case 39: return kBlockFormat<MXFP4>;
+    case 40: return kBlockFormat<NVFP4>;
   }
+  // clang-format on
   throw std::invalid_argument("unknown type");
 }
 
