@@ -214,9 +214,7 @@ class Request:
     def result(self) -> Result:
         assert self._finish_reason
         count, (prompt, decode) = self._prompt_tokens, self._seconds
-        stats = Stats(
-            count, prompt, decode, self.cached_tokens or 0, self._drafted, self._accepted
-        )
+        stats = Stats(count, prompt, decode, self.cached_tokens or 0, self._drafted, self._accepted)
         text, reasoning, _ = _joined(self._deltas)
         calls = self._reply.tool_calls if self._reply else []
         return Result(
