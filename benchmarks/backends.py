@@ -9,11 +9,10 @@ round gives one ratio.
 from __future__ import annotations
 
 import argparse
-import multiprocessing
-from collections import defaultdict
 from pathlib import Path
 
-from speed import Speeds, ferrule_speeds, spread
+from measuring import in_new_process, in_turns, spread
+from speed import ferrule_speeds
 
 from ferrule import runtime
 
@@ -41,12 +40,9 @@ def main() -> None:
     print("|---|---|---|---|---|---|")
     for path in args.models:
         job = path, args.threads, args.prompt, args.decode
-        samples: dict[str, list[Speeds]] = defaultdict(list)
-        for _ in range(args.rounds):
-            for device in order:
-                with multiprocessing.get_context("spawn").Pool(1) as process:
-                    samples[device].append(process.apply(ferrule_speeds, (device, *job)))
-            order.reverse()
+        samples = in_turns(
+            order, lambda device, job=job: in_new_process(ferrule_speeds, device, *job), args.rounds
+        )
         for device in (CPU, *args.device):
             cells = [path.stem, device]
             for phase in ("prefill", "decode"):

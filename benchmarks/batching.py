@@ -16,12 +16,11 @@ import random
 import statistics
 import subprocess
 import time
-from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
-from speed import Speeds, spread
+from measuring import Speeds, cpu_name, in_turns, spread
 
 from ferrule import runtime
 
@@ -80,19 +79,18 @@ def main() -> None:
     parser.add_argument("--decode", type=int, default=64)
     args = parser.parse_args()
 
-    samples: dict[str, list[Speeds]] = defaultdict(list)
     with runtime.load(args.model, "cpu", threads=args.threads, strict=True) as model:
         ours(model, args)  # Makes the plans.
-        order = ["on", "ferrule", "off"]
-        for _ in range(args.rounds):
-            for name in order:
-                samples[name].append(ours(model, args) if name == "ferrule" else peer(name, args))
-            order.reverse()
-    cpu = next(device.name for device in runtime.devices() if device.backend == "cpu")
+        samples = in_turns(
+            ("on", "ferrule", "off"),
+            lambda name: ours(model, args) if name == "ferrule" else peer(name, args),
+            args.rounds,
+        )
+    cpu = cpu_name()
     print(f"{cpu}, {args.threads} threads; tokens/s, median (range) of {args.rounds} rounds\n")
     print("| Rate | Ferrule | llama.cpp | Its flash attention | Ratio |\n|---|---|---|---|---|")
     for rate in ("total", "decode"):
-        speeds = {name: [sample[rate] for sample in samples[name]] for name in order}
+        speeds = {name: [sample[rate] for sample in samples[name]] for name in samples}
         flash = max(("on", "off"), key=lambda name: statistics.median(speeds[name]))
         ratios = [a / b for a, b in zip(speeds["ferrule"], speeds[flash], strict=True)]
         cells = spread(speeds["ferrule"], 1), spread(speeds[flash], 1), flash, spread(ratios, 2)

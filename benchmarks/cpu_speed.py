@@ -22,24 +22,21 @@ from __future__ import annotations
 import argparse
 import contextlib
 import functools
-import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable
 from pathlib import Path
 
 from contest import peers, trial
 from contest.job import ContestError, Job
 from contest.ours import Ferrule
 from contest.rounds import OURS, Outcome, play
-from speed import spread
+from measuring import cpu_name, header, mean, row, spread
 
 from ferrule import FerruleError
 from ferrule.cli import ceilings
 from ferrule.engine.footprint import footprint
 from ferrule.engine.options import KV_TYPES, LoadOptions
-from ferrule.scheduler import registry
 from ferrule.weights import open_checkpoint
 
 Chosen = dict[str, dict[str, peers.Settings]]
@@ -81,20 +78,6 @@ def contest(
         name: {phase: process.settings for phase, process in best.items()}
         for name, best in entered.items()
     }
-
-
-def row(*cells: str) -> None:
-    print(f"| {' | '.join(cells)} |", flush=True)
-
-
-def header(*cells: str) -> None:
-    print()
-    row(*cells)
-    print("|---" * len(cells) + "|")
-
-
-def mean(samples: Iterable[list[float]]) -> float:
-    return statistics.geometric_mean(map(statistics.median, samples))
 
 
 def show_speeds(model: str, phase: str, outcome: Outcome, chosen: Chosen) -> None:
@@ -189,7 +172,7 @@ def arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = arguments()
-    name = registry.installed().select("cpu").name
+    name = cpu_name()
     print(f"{name}, {args.threads} threads; tokens/s, median (range) of {args.rounds} rounds")
     checkouts = {peers.LLAMA: args.llama_cpp, peers.IK: args.ik}
     with tempfile.TemporaryDirectory() as folder:

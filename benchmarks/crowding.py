@@ -24,11 +24,9 @@ from pathlib import Path
 from contest.job import Job, Runner
 from contest.ours import Ferrule
 from contest.rounds import rested_rate
-from cpu_speed import header, row
-from speed import spread
+from measuring import cpu_name, header, in_turns, row, spread
 
 from ferrule import FerruleError
-from ferrule.scheduler import registry
 from ferrule_cpu import system
 
 ALONE = "Default threads"
@@ -103,13 +101,7 @@ def show_rates(path: Path, cores: int, tokens: dict[str, int], rounds: int) -> N
 def interleaved(
     runners: Mapping[str, Runner], phase: str, tokens: int, rounds: int
 ) -> dict[str, list[float]]:
-    rates: dict[str, list[float]] = {name: [] for name in runners}
-    order = list(runners)
-    for _ in range(rounds):
-        for name in order:
-            rates[name].append(rested_rate(runners[name], phase, tokens))
-        order.reverse()
-    return rates
+    return in_turns(runners, lambda name: rested_rate(runners[name], phase, tokens), rounds)
 
 
 def idle_milliseconds(job: Job, rounds: int) -> list[float]:
@@ -138,7 +130,7 @@ def main() -> None:
         parser.error(f"there is no file {args.model}")
 
     cores, tokens = system.default_threads(), {"prefill": args.prompt, "decode": args.decode}
-    name = registry.installed().select("cpu").name
+    name = cpu_name()
     print(f"{name}, {cores} cores; {args.model.stem}")
     print(f"Tokens/s, median (range) of {args.rounds} rounds")
     show_rates(args.model, cores, tokens, args.rounds)

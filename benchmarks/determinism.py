@@ -9,7 +9,7 @@ import argparse
 import random
 from pathlib import Path
 
-from speed import spread
+from measuring import spread
 
 from ferrule import runtime
 

@@ -11,11 +11,12 @@ from __future__ import annotations
 
 import argparse
 import os
-import statistics
 import subprocess
 import sys
 import time
 from pathlib import Path
+
+from measuring import spread
 
 from ferrule.engine.footprint import footprint
 from ferrule.engine.options import LoadOptions
@@ -54,7 +55,7 @@ def main() -> None:
         per_token = footprint(open_checkpoint(path), LoadOptions()).kv_per_token
         budget = 1.1 * path.stat().st_size + per_token * (PROMPT_TOKENS + NEW_TOKENS) + 200e6
         times = [run(path, "Why is the sky blue?", "--max-tokens=4")[0] for _ in range(args.rounds)]
-        first = f"{statistics.median(times):.2f} ({min(times):.2f}-{max(times):.2f})"
+        first = spread(times, 2)
         print(f"| {path.stem} | {first} | {peak / 1e6:.0f} | {budget / 1e6:.0f} |", flush=True)
 
 

@@ -13,11 +13,12 @@ import argparse
 import json
 import subprocess
 import sys
-from collections import Counter, defaultdict
+from collections import Counter
 from pathlib import Path
 from unittest import mock
 
-from speed import Speeds, ferrule_speeds, spread
+from measuring import Speeds, cpu_name, in_turns, spread
+from speed import ferrule_speeds
 
 from ferrule import runtime
 from ferrule_meta.threads import _Link
@@ -89,17 +90,14 @@ def main() -> None:
         job = args.models[0], args.members, args.prompt, args.decode
         print(json.dumps(ferrule_speeds("meta" if options else "cpu", *job, **options)))
         return
-    name = next(info.name for info in runtime.devices() if info.host)
+    name = cpu_name()
     print(f"{name}, {args.members} threads in all; median (range) of {args.rounds} rounds\n")
     print("| Model | On | Prefill, tokens/s | Ratio | Decode, tokens/s | Ratio |")
     print("|---|---|---|---|---|---|")
     for path in args.models:
-        samples: dict[str, list[Speeds]] = defaultdict(list)
-        order = [MEMBERS, ONE, RANKS]
-        for _ in range(args.rounds):
-            for setup in order:
-                samples[setup].append(speeds(setup, path, args))
-            order.reverse()
+        samples = in_turns(
+            (MEMBERS, ONE, RANKS), lambda setup, path=path: speeds(setup, path, args), args.rounds
+        )
         for setup in (ONE, MEMBERS, RANKS):
             cells = [path.stem, setup]
             for phase in ("prefill", "decode"):

@@ -14,14 +14,13 @@ import contextlib
 import random
 import statistics
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
+from measuring import Speeds, cpu_name, in_turns, spread
 from servers import FERRULE, Server, serving
-from speed import Speeds, spread
 
 from ferrule import runtime
 
@@ -53,13 +52,9 @@ def served(server: Server, clients: int, args: argparse.Namespace) -> Speeds:
 
 def compare(label: str, sides: dict[str, Callable[[], Speeds]], rounds: int) -> None:
     """The first side is Ferrule's server, and the others are its peers."""
-    samples, order = defaultdict(list), list(sides)
     for run in sides.values():
         run()  # Makes the plans, and touches the memory.
-    for _ in range(rounds):
-        for name in order:
-            samples[name].append(sides[name]())
-        order.reverse()
+    samples = in_turns(sides, lambda name: sides[name](), rounds)
     own, *peers = sides
     for figure in samples[peers[0]][0]:
         values = {name: [sample[figure] for sample in samples[name]] for name in sides}
@@ -83,7 +78,7 @@ def main() -> None:
     parser.add_argument("--decode", type=int, default=64)
     args = parser.parse_args()
 
-    cpu = next(device.name for device in runtime.devices() if device.backend == "cpu")
+    cpu = cpu_name()
     print(f"{cpu}, {args.threads} threads; median (range) of {args.rounds} rounds\n")
     print("| Figure | Server | Peer | Its figure | Ratio |\n|---|---|---|---|---|")
     context = 2 * (args.prompt + args.decode)

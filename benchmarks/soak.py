@@ -24,9 +24,8 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+from measuring import cpu_name
 from servers import FERRULE, Server, serving
-
-from ferrule import runtime
 
 WORDS = "the a river stone green slowly seven under bright walks paper because window".split()  # noqa: SIM905
 SYSTEM = "You are a patient assistant in a small library. Answer in a few plain words. " * 4
@@ -129,7 +128,7 @@ def main() -> None:
     args = parser.parse_args()
 
     draw, (ours, theirs) = random.Random(args.seed), multiprocessing.Pipe()
-    print(next(x.name for x in runtime.devices() if x.backend == "cpu"), f"{args.threads} threads")
+    print(cpu_name(), f"{args.threads} threads")
     flags = "-m", args.model, "-t", args.threads, "-c", 2048
     with serving(*FERRULE, *flags) as server, contextlib.closing(ours):
         flood(server, draw, args.requests // 5, 10 * capacity(server, draw, 32))

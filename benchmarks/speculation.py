@@ -25,7 +25,7 @@ from typing import Any
 import gguf
 import heads
 import numpy as np
-from speed import spread
+from measuring import cpu_name, spread
 
 from ferrule import runtime
 
@@ -96,7 +96,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=176)
     args = parser.parse_args()
 
-    cpu = next(device.name for device in runtime.devices() if device.backend == "cpu")
+    cpu = cpu_name()
     print(f"{cpu}, {args.threads} threads; median (range) of {args.rounds} rounds\n")
     print("| Task | Drafter | Tokens/s | Against none | Accepted |")
     print("|---|---|---|---|---|")

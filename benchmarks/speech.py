@@ -17,7 +17,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.speed import spread
+from benchmarks.measuring import spread
 from ferrule import runtime
 from tests.speech.agreement import TEXT
 from tests.speech.files import write_files

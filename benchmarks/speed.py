@@ -14,17 +14,15 @@ from __future__ import annotations
 
 import argparse
 import json
-import multiprocessing
 import random
 import statistics
 import subprocess
 import time
-from collections import defaultdict
 from pathlib import Path
 
-from ferrule import runtime
+from measuring import Speeds, in_new_process, in_turns, spread
 
-Speeds = dict[str, float]
+from ferrule import runtime
 
 
 def ferrule_speeds(
@@ -69,11 +67,6 @@ def peer_speeds(
     return {"prefill" if row["n_prompt"] else "decode": row["avg_ts"] for row in rows}
 
 
-def spread(values: list[float], digits: int) -> str:
-    low, middle, high = min(values), statistics.median(values), max(values)
-    return f"{middle:.{digits}f} ({low:.{digits}f}-{high:.{digits}f})"
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
@@ -94,20 +87,15 @@ def main() -> None:
     print("|---|---|---|---|---|---|")
     for path in args.models:
         job = path, args.threads, args.prompt, args.decode
-        samples: dict[str, list[Speeds]] = defaultdict(list)
-        order = ["on", "ferrule", "off"]
-        for _ in range(args.rounds):
-            for runner in order:
-                if runner == "ferrule":
-                    with multiprocessing.get_context("spawn").Pool(1) as process:
-                        samples[runner].append(process.apply(ferrule_speeds, (args.backend, *job)))
-                else:
-                    samples[runner].append(
-                        peer_speeds(args.llama_bench, args.peer_device, *job, runner)
-                    )
-            order.reverse()
+
+        def measure(runner: str, job: tuple[Path, int, int, int] = job) -> Speeds:
+            if runner == "ferrule":
+                return in_new_process(ferrule_speeds, args.backend, *job)
+            return peer_speeds(args.llama_bench, args.peer_device, *job, runner)
+
+        samples = in_turns(("on", "ferrule", "off"), measure, args.rounds)
         for phase in ("prefill", "decode"):
-            speeds = {runner: [sample[phase] for sample in samples[runner]] for runner in order}
+            speeds = {runner: [sample[phase] for sample in samples[runner]] for runner in samples}
             _, flash = max((statistics.median(speeds[flash]), flash) for flash in ("on", "off"))
             ours, theirs = speeds["ferrule"], speeds[flash]
             ratios = [a / b for a, b in zip(ours, theirs, strict=True)]

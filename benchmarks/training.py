@@ -10,17 +10,14 @@ is timed over the next. Memory is that process's peak resident size, imports and
 from __future__ import annotations
 
 import argparse
-import multiprocessing
 import re
 import time
-from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from speed import spread
+from measuring import cpu_name, in_new_process, in_turns, spread
 
-from ferrule import runtime
 from ferrule.train.example import Example
 
 
@@ -63,15 +60,13 @@ def main() -> None:
         name, options = ("PyTorch", {"dtype": args.dtype}) if source.is_dir() else (source.stem, {})
         runs[name] = source, options | {"recompute": False}
         runs[f"{name}, recomputing"] = source, options | {"recompute": True}
-    samples, order = defaultdict(list), list(runs)
-    for _ in range(args.rounds):
-        for name in order:
-            with multiprocessing.get_context("spawn").Pool(1) as process:
-                job = runs[name][0], args.threads, args.tokens, runs[name][1]
-                samples[name].append(process.apply(measure, job))
-        order.reverse()
 
-    cpu = next(device.name for device in runtime.devices() if device.host)
+    def measured(name: str) -> Any:
+        return in_new_process(measure, runs[name][0], args.threads, args.tokens, runs[name][1])
+
+    samples = in_turns(runs, measured, args.rounds)
+
+    cpu = cpu_name()
     print(f"{cpu}, {args.threads} threads; median (range) of {args.rounds} rounds\n")
     print("| Run | Tokens/s | Ratio | Peak MiB | Ratio |\n|---|---|---|---|---|")
     for name in runs:

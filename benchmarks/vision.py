@@ -24,9 +24,9 @@ from typing import Any
 
 import numpy as np
 from agreement import log_softmax
+from measuring import Speeds, cpu_name
 from servers import FERRULE, Server, serving
 from serving import compare
-from speed import Speeds
 
 from ferrule import runtime
 from ferrule.ir import Array
@@ -99,7 +99,7 @@ def first_token(server: Server, url: str, counts: set[int]) -> Speeds:
 
 
 def speed(args: argparse.Namespace) -> None:
-    cpu = next(device.name for device in runtime.devices() if device.backend == "cpu")
+    cpu = cpu_name()
     print(f"{cpu}, {args.threads} threads; median (range) of {args.rounds} rounds\n")
     print("| Figure | Ferrule | Peer | Its figure | Ratio |\n|---|---|---|---|---|")
     encoded = base64.b64encode(args.picture.read_bytes()).decode()

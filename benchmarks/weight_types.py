@@ -22,12 +22,10 @@ from contest import peers, trial
 from contest.job import ContestError, Job
 from contest.ours import Ferrule
 from contest.rounds import OURS, Outcome, play
-from cpu_speed import header, mean, row
-from speed import spread
+from measuring import cpu_name, header, mean, row, spread
 
 from ferrule import FerruleError
 from ferrule.ir.dtypes import WEIGHT_TYPES
-from ferrule.scheduler import registry
 
 TYPES = [dtype.name.upper() for dtype in WEIGHT_TYPES]
 LAYER = synthetic.Size(1, 2048, 5632, 32, 8, 4096, tied=True)
@@ -84,7 +82,7 @@ def arguments() -> argparse.Namespace:
 def main() -> None:
     args = arguments()
     tokens = {phase: n for phase, n in (("decode", args.decode), ("prefill", args.prompt)) if n}
-    name = registry.installed().select("cpu").name
+    name = cpu_name()
     print(f"{name}, {args.threads} threads; tokens/s, median (range) of {args.rounds} rounds")
     ratios: dict[str, list[list[float]]] = {phase: [] for phase in tokens}
     with tempfile.TemporaryDirectory() as folder:

@@ -10,7 +10,7 @@ BUILT_FROM=(
     "$ROOT"/backends/cpu/native
     "$ROOT"/backends/cuda/ferrule_cuda/{kernels,{build,features,source,variants}.py}
     "$ROOT"/backends/vulkan/ferrule_vulkan/{shaders,glsl.py,build.py}
-    "$ROOT"/core/ferrule/kernelkit/{kernels,kernel.py,layouts.py}
+    "$ROOT"/core/ferrule/kernelkit/{kernels,kernel.py,layouts.py,variants.py}
 )
 
 fail() {

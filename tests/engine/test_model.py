@@ -170,13 +170,13 @@ def test_a_batch_is_a_list(model):
 
 BAD_OPTIONS = {
     "max_tokens": [-1, 1.5, True, "3"],
-    "temperature": [-1, math.nan, math.inf, 10**400, "hot", None],
+    "temperature": [-1, math.nan, math.inf, 10**400, "hot"],
     "top_k": [-1, 0.5],
     "top_p": [1.1, math.nan],
     "min_p": [-0.1, math.nan],
     "seed": [-1, 2**64, 1.0],
     "stop": ["", [""], [1], 5, b"", b"a"],
-    "ignore_eos": ["no", None],
+    "ignore_eos": ["no"],
     "repeat_penalty": [0, math.nan],
     "presence_penalty": [math.inf],
     "frequency_penalty": [math.nan],

@@ -104,7 +104,7 @@ def test_pages_count_only_where_they_were():
         assert computed(model, [*page, *page, 1]) == 65
 
 
-@pytest.mark.parametrize("value", [-1, 1.5, "1G", None])
+@pytest.mark.parametrize("value", [-1, 1.5, "1G"])
 def test_a_bad_limit(value):
     with pytest.raises(InputError, match="prefix_cache must be True, False or a number of bytes"):
         load("attention", prefix_cache=value)

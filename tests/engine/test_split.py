@@ -107,10 +107,10 @@ def test_an_override_can_bring_weights_back_from_the_host(path, expected, sides)
 BAD = {
     "devices": ["a", [], [1], [""], ["a+"], {"a"}, ["a", "a:0"]],
     "tensor_split": [1, "1", [], [0], [-1], [math.nan], [math.inf], [10**400], [True], [1, 1]],
-    "n_cpu_ffn": [-1, 1.5, None, True],
+    "n_cpu_ffn": [-1, 1.5, True],
     "override": ["ffn=host", [("ffn", "host")], {1: "host"}, {"ffn": None}, {"(": "host"}],
-    "sequences": [0, None, 1025],
-    "fit": ["yes", None],
+    "sequences": [0, 1025],
+    "fit": ["yes"],
 }
 
 

@@ -77,7 +77,13 @@ def structure(path):
 
 
 def changed_gguf(path, draw):
-    return changed_bytes(path.read_bytes(), draw, structure(path))
+    """Some have only their weights damaged, so that those reach the kernels."""
+    data = path.read_bytes()
+    if draw.random() < 0.2:
+        size = draw.choice([4, len(data) // 16])
+        start = draw.randrange(len(data) * 3 // 4, len(data) - size)
+        return data[:start] + draw.randbytes(size) + data[start + size :]
+    return changed_bytes(data, draw, structure(path))
 
 
 def changed_zip(path, draw):

@@ -121,6 +121,22 @@ def test_a_result_that_the_model_cannot_read_does_not_end_the_session(server, cl
     assert claude.messages.create(model="any", messages=history, max_tokens=1).stop_reason
 
 
+def test_a_pdf_beside_a_result_and_a_history_that_is_only_counted(server, claude):
+    history = answered("R0")
+    history[-1]["content"].append({"type": "document", "source": {"type": "base64", "data": ""}})
+    assert "[document left out" in rendered(server, history)
+    assert claude.messages.count_tokens(model="any", messages=history[:-1]).input_tokens
+
+
+def test_results_keep_their_order_where_ids_repeat(server):
+    calls = [{"id": id, "function": {"name": "f", "arguments": "{}"}} for id in "aba"]
+    results = [
+        {"role": "tool", "tool_call_id": id, "content": f"R{n}"} for n, id in enumerate("aba")
+    ]
+    shown = prompt(server, [*QUESTION, {"role": "assistant", "tool_calls": calls}, *results])
+    assert re.findall(r"R\d", "".join(shown)) == ["R0", "R1", "R2"]
+
+
 def test_documents_and_what_hosted_tools_left(server, claude):
     def asking(**source):
         document = {"type": "document", "title": "T", "source": source}

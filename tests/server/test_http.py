@@ -88,11 +88,6 @@ def test_llama_servers_own_routes(server, model):
         ("/v1/messages", {"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "image"),
         ("/v1/messages", {"messages": [{"role": "assistant", "content": "A"}]}, "messages"),
         (
-            "/v1/messages/count_tokens",
-            {"messages": [{"role": "assistant", "content": "A"}]},
-            "assistant's",
-        ),
-        (
             "/responses",
             {"input": [{"type": "item_reference"}]},
             "not take the type 'item_reference'",
@@ -111,7 +106,7 @@ def test_a_bad_field_is_named_before_any_stream(server, route, change, named):
         (b"", 400),
         (b"[]", 400),
         (b'{"content": "\xff"}', 400),
-        (b'{"content": "\\ud800"}', 400),
+        (b'{"content": "\\ud800"}', 200),
         (b'\xef\xbb\xbf{\r\n"content": "a"\r\n}', 200),
         (b'{"content": "a", "x": ' + b"[" * 199 + b"]" * 199 + b"}", 200),
         (b'{"content": "a", "x": ' + b"[" * 100_000, 413),

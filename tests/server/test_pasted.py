@@ -13,6 +13,7 @@ from ferrule.cli.app import app
         ("-m X --fit on", {"fit": True, "source": None}),
         ("--fit off X", {"fit": False, "source": "X"}),
         ("--fit X -fa", {"fit": True, "source": "X"}),
+        ("-m X -fa 1", {"source": None}),
         ("-m X -fa -ngl 99", {"gpu_layers": "99", "source": None}),
         ("-fa off X -c4096 -s -1", {"source": "X", "context": 4096, "seed": -1}),
         ("--alias --odd --temp=0 -- -x", {"alias": "--odd", "temperature": 0, "source": "-x"}),

@@ -157,6 +157,20 @@ def test_a_loop_is_left_early_only_where_that_changes_nothing(body):
     assert chat(source).render(HELLO) == transformers_prompt(source, HELLO)
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{% macro c() %}{% set n.k = n.k + 1 %}y{% endmacro %}"
+        "{% for x in range(3) %}{% if c() %}{% set n.on = true %}{% endif %}{% endfor %}{{ n.k }}",
+        "{% set g = [1, 2, 3] | select %}"
+        "{% for x in g %}{% if x %}{% set n.on = true %}{% endif %}{% endfor %}{{ g | list }}",
+    ],
+)
+def test_a_loop_whose_turns_leave_a_trace_runs_on(source):
+    source = "{% set n = namespace(on=false, k=0) %}" + source
+    assert chat(source).render(HELLO) == transformers_prompt(source, HELLO)
+
+
 def test_a_template_has_more_time_for_more_tools(monkeypatch):
     monkeypatch.setattr("ferrule.text.chat._SECONDS", -0.01)
     template = chat(HERMES + "{% for tool in tools %}.{% endfor %}")

@@ -77,6 +77,17 @@ def test_a_lost_device(spy, path, function):
     assert_nothing_is_left(spy)
 
 
+def test_memory_that_fails_at_its_first_use_is_given_up(spy):
+    backend = VulkanBackend()
+    device = backend.open(backend.devices()[0], DeviceOptions())
+    held, spy.fault = spy.allocations(), ("vkQueueSubmit", 0, FULL)
+    with pytest.raises(ferrule.OutOfMemoryError):
+        device.allocate(64)
+    gc.collect()
+    assert spy.allocations() == held
+    device.close()
+
+
 def test_a_device_that_is_dropped_or_closed_first(spy):
     backend, data = VulkanBackend(), np.zeros(4, np.uint8)
     for close in (False, True):

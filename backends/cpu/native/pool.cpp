@@ -161,8 +161,8 @@ bool Pool::claim(int share, bool own, Tasks& claimed) {
 void Pool::poll() {
   if (os::coarse_now() < next_poll_) return;
   bool interrupted = interrupted_();
-  if (os::process_id() !=
-      owner_) {  // A signal handler forked, and the others' tasks will never finish.
+  // A signal handler forked, and the others' tasks will never finish.
+  if (os::process_id() != owner_) {
     if (interrupted) throw Interrupted();
     throw std::runtime_error("its threads did not survive a fork");
   }

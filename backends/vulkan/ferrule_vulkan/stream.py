@@ -46,8 +46,15 @@ class VulkanStream:
         self._submission.send()
 
     def allocate(self, nbytes: int) -> Allocation:
+        """A driver may find that the memory does not fit only when it is first used."""
+        self._submission.send()
         memory = Allocation(self._context, nbytes)
         self._submission.writes.append(partial(_clear, memory))
+        try:
+            self._submission.send()
+        except BaseException:  # Or every later call would try it again.
+            self._submission.writes.clear()
+            raise
         return memory
 
     def upload(self, memory: Allocation, offset: int, nbytes: int, place: int) -> None:

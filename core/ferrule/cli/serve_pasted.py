@@ -8,7 +8,7 @@ from typing import Any
 from typer.core import TyperCommand
 
 _SWITCHES = {"on": "--fit", "off": "--no-fit"}
-_FLASH = "on", "off", "auto"
+_FLASH = "on", "off", "auto", "true", "false", "enabled", "disabled", "1", "0", "-1"
 _ADVICE = {
     "--no-mmap --mlock --swa-full --no-warmup --no-context-shift --no-webui": "leave it out",
     "--cache-reuse": "leave it out; prefixes are always reused",
@@ -40,7 +40,7 @@ class ServeCommand(TyperCommand):
             if word == "--fit" and following in _SWITCHES:
                 plain.append(_SWITCHES[rest.popleft()])
             elif word in ("-fa", "--flash-attn") and following not in _FLASH:
-                plain += [word, "on"]  # It used to take no value.
+                plain += [word, "on"]  # Older llama-servers take no value.
             elif word in known and not known[word].is_flag and rest:
                 plain += [word, rest.popleft()]
             elif re.fullmatch(r"--.+|-[A-Za-z][A-Za-z-]*", flag) and flag not in known:

@@ -22,11 +22,15 @@ class Stream(Generic[T]):
         return self
 
     def __next__(self) -> T:
-        piece = next(self._pieces)
-        if self._closed:
-            self._pieces.close()
-            raise StopIteration
-        return piece
+        try:
+            piece = next(self._pieces)
+            if not self._closed:
+                return piece
+        except ValueError:  # A generator's word for another thread that is closing it.
+            if not self._closed:
+                raise
+        self.close()
+        raise StopIteration
 
     def close(self) -> None:
         """Any thread may call it. One that is reading stops after the step in progress."""

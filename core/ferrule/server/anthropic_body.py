@@ -110,7 +110,11 @@ class Message(Body):
         if isinstance(self.content, str):
             return [{"role": self.role, "content": self.content}]
         blocks = self.content
-        if any(isinstance(x, Document) and isinstance(x.source, File) for x in blocks):
+        # What a tool read comes back with every later turn, so that is only left out.
+        from_tool = any(isinstance(x, ToolResult) for x in blocks)
+        if not from_tool and any(
+            isinstance(x, Document) and isinstance(x.source, File) for x in blocks
+        ):
             message = "Ferrule reads no PDF or other file. Send the document's text."
             raise Refusal(400, message, "messages")
         results = [

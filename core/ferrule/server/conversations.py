@@ -92,6 +92,7 @@ def _in_call_order(messages: list[Message]) -> Iterator[Message]:
         for message in run:
             if calls := message.get("tool_calls"):
                 places = {call["id"]: place for place, call in enumerate(calls)}
+                places = places if len(places) == len(calls) else {}  # Ids that repeat say nothing.
             yield message
 
 

@@ -226,8 +226,9 @@ async def messages(service: Service, body: MessagesBody) -> Response:
 
 @_post(MessagesBody, "/v1/messages/count_tokens")
 async def count_tokens(service: Service, body: MessagesBody) -> Response:
-    (chat := body.chat()).require_question()
-    return _rendering(service, chat, body.functions(), lambda ids: {"input_tokens": len(ids)})
+    return _rendering(
+        service, body.chat(), body.functions(), lambda ids: {"input_tokens": len(ids)}
+    )
 
 
 @_post(ChatBody, "/apply-template")

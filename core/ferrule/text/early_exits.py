@@ -6,10 +6,21 @@ and gpt-oss's do so for each message, which costs the square of a conversation's
 
 from jinja2 import nodes
 
+_LAZY = {"items", "map", "reject", "rejectattr", "reverse", "select", "selectattr", "unique"}
+_READERS = {"get", "startswith", "endswith", "strip", "lower"}
+
 
 def add_early_exits(template: nodes.Template) -> None:
+    lazy = {  # What a loop leaves of such an iterator could be read later.
+        name
+        for each in template.find_all(nodes.Assign)
+        if isinstance(each.node, nodes.Filter) and each.node.name in _LAZY
+        for name in _names(each.target)
+    }
     for loop in list(template.find_all(nodes.For)):
         match loop:
+            case nodes.For(iter=nodes.Name(name=name)) if name in lazy:
+                pass
             case nodes.For(body=[nodes.If() as branch], else_=[], test=None, recursive=False):
                 _add_exit(branch, {"loop", *_names(loop.target)})
 
@@ -27,8 +38,14 @@ def _add_exit(branch: nodes.If, varying: set[str]) -> None:
     match branch.body:
         # All that a later turn could do is to set the same flag again.
         case [nodes.Assign(target=nodes.NSRef(name=name), node=nodes.Const())]:
-            if alone and name not in varying:
+            if alone and name not in varying and _only_reads(branch.test):
                 branch.body.append(leave)
+
+
+def _only_reads(test: nodes.Node) -> bool:
+    """A macro could count its calls in a namespace."""
+    calls = (x.node for x in (test, *test.find_all(nodes.Call)) if isinstance(x, nodes.Call))
+    return all(isinstance(called, nodes.Getattr) and called.attr in _READERS for called in calls)
 
 
 def _names(target: nodes.Node) -> set[str]:

@@ -114,17 +114,15 @@ class Attention {
   // What one worker needs for a run of up to `count` queries.
   struct Scratch {
     Scratch(const Attention& of, int64_t count, uint8_t* memory) {
-      auto take = [&](int64_t size) {
-        return reinterpret_cast<uint8_t*>(uintptr_t(memory) +
-                                          std::exchange(bytes, bytes + round_up(size, 64)));
-      };
+      Carver carver{memory};
       int64_t floats = std::max(kTileKeys * round_up(of.keys_.width(), kLanes),
                                 kSegment * round_up(of.values_.width(), kLanes));
-      scores = reinterpret_cast<Scores*>(take(count * sizeof(Scores)));
-      staged = reinterpret_cast<float*>(take(floats * sizeof(float)));
-      queries = reinterpret_cast<Query*>(take(count * sizeof(Query)));
-      latest = {take(kQueries * of.partial_bytes_), of.partial_bytes_};
-      merged = {take(count * of.partial_bytes_), of.partial_bytes_};
+      scores = carver.take<Scores>(count);
+      staged = carver.take(floats);
+      queries = carver.take<Query>(count);
+      latest = {carver.take<uint8_t>(kQueries * of.partial_bytes_), of.partial_bytes_};
+      merged = {carver.take<uint8_t>(count * of.partial_bytes_), of.partial_bytes_};
+      bytes = carver.bytes;
     }
 
     int64_t bytes = 0;

@@ -21,11 +21,8 @@ constexpr int kTileVectors = 4, kTileKeys = kTileVectors * kLanes;
 INLINE Floats exp2_below_one(Floats x) {
   constexpr float kBiased = kRounder + 127;
   x = max(splat(-127.f), x);  // In this order a NaN stays.
-  Floats whole = x + kBiased, fraction = x - (whole - kBiased), series = splat(1.32647273e-3f);
-  UNROLL for (float term : {9.67151305e-3f, 5.55073375e-2f, 0.240222421f, 0.693146978f, 1.f}) {
-    series = fma(series, fraction, splat(term));
-  }
-  return series * Floats(Ints(whole) << 23);
+  Floats whole = x + kBiased;
+  return exp2_near_zero(x - (whole - kBiased)) * Floats(Ints(whole) << 23);
 }
 
 // A softmax over some keys, not yet divided: one cache line, followed by the mix of the values.

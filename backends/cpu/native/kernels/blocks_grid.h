@@ -20,8 +20,7 @@ inline constexpr Codebook kIq1 = biased({-7, 1, 9, 0, 0, 0, 0, 0, -9, -1, 7}, 16
 
 // A format `F` gives index(run), and signs(slab) in the order of `spread_bits`.
 template <class F, BlockSize Size, int Entries, int Run, const Codebook& Levels>
-    struct GridBlock : Block < Size,
-    Levels[0] < 32 ? 5 : 7, Levels[0]<32 ? 16 : 64> {
+struct GridBlock : Block<Size, (Levels[0] < 32 ? 5 : 7), (Levels[0] < 32 ? 16 : 64)> {
   static void set_grid(std::span<const uint8_t> ranks) {
     if (ranks.size() != Entries * Run) throw std::invalid_argument("a grid's size is wrong");
     auto table = decltype(grid)::arranged(ranks.data());

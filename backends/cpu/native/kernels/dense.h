@@ -98,16 +98,4 @@ inline void multiply_dense(Strided a, Banded b, Dense c, int64_t rows, int64_t c
   }
 }
 
-// Hands out parts of the scratch. With no memory, it only adds up their sizes.
-struct Carver {
-  uint8_t* memory = nullptr;
-  int64_t bytes = 0;
-
-  template <class T = float>
-  T* take(int64_t count) {
-    return reinterpret_cast<T*>(uintptr_t(memory) +
-                                std::exchange(bytes, bytes + round_up(count * sizeof(T), 64)));
-  }
-};
-
 }  // namespace ferrule

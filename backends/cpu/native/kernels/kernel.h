@@ -3,6 +3,7 @@
 
 #include <stdexcept>
 #include <string>
+#include <utility>
 
 #include "../abi.h"
 #include "simd.h"
@@ -58,5 +59,17 @@ inline void check_indices(const char* what, const Operand& indices, int64_t leng
   for (int64_t i = 0, size = indices.size(); i < size; ++i)
     check_index(what, indices.ints()[i], length);
 }
+
+// Hands out parts of the scratch. With no memory, it only adds up their sizes.
+struct Carver {
+  uint8_t* memory = nullptr;
+  int64_t bytes = 0;
+
+  template <class T = float>
+  T* take(int64_t count) {
+    return reinterpret_cast<T*>(uintptr_t(memory) +
+                                std::exchange(bytes, bytes + round_up(count * sizeof(T), 64)));
+  }
+};
 
 }  // namespace ferrule

@@ -7,8 +7,8 @@
 namespace ferrule {
 namespace {
 
-constexpr int kChains =
-    12;  // Enough to hide an instruction's latency, and few enough for registers.
+// Enough to hide an instruction's latency, and few enough for registers.
+constexpr int kChains = 12;
 
 TILE int32_t read_streams(const uint8_t* from, int64_t bytes) {
   constexpr int kStreams = 4;

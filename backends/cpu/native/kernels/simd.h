@@ -164,4 +164,13 @@ INLINE void with_constant(int64_t count, Function function) {
 constexpr int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return divide_up(a, b) * b; }
 
+// A minimax fit of 2^r, for |r| <= 1 / 2.
+INLINE Floats exp2_near_zero(Floats r) {
+  Floats series = splat(1.32647273e-3f);
+  UNROLL for (float term : {9.67151305e-3f, 5.55073375e-2f, 0.240222421f, 0.693146978f, 1.f}) {
+    series = fma(series, r, splat(term));
+  }
+  return series;
+}
+
 }  // namespace ferrule

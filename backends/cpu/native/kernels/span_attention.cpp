@@ -16,12 +16,7 @@ INLINE Floats fading(Floats x) {
   constexpr float kLog2E = 1.44269504f, kBiased = kRounder + 127;
   x = max(splat(-88.f), x);
   Floats rounded = fma(x, splat(kLog2E), splat(kBiased));
-  // A minimax fit of 2^r, for |r| <= 1 / 2.
-  Floats r = fma(x, splat(kLog2E), kBiased - rounded), series = splat(0.00132647271f);
-  UNROLL for (float term : {0.00967151286f, 0.0555073375f, 0.240222421f, 0.693146978f, 1.f}) {
-    series = fma(series, r, splat(term));
-  }
-  return series * Floats(Ints(rounded) << 23);
+  return exp2_near_zero(fma(x, splat(kLog2E), kBiased - rounded)) * Floats(Ints(rounded) << 23);
 }
 
 // kBand queries of one head, and their softmax so far.

@@ -38,7 +38,7 @@ FUNCTION uint own_key(uint n) { return (n * THREADS + thread_id()) / UNITS; }
 FUNCTION void find_rows(Tile& tile, const Paging& paging, Sight span, uint kv_head, uint first) {
   if (thread_id() >= KEYS) return;
   uint key = min(first + thread_id(), span.end - 1u);
-  tile.rows[thread_id()] = page_row(paging, span.sequence, kv_head, key) + key % paging.page_size;
+  tile.rows[thread_id()] = row_of_key(paging, span.sequence, kv_head, key);
 }
 
 template <uint FORMAT>

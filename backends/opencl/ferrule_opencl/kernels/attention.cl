@@ -60,8 +60,7 @@ FUNCTION Walk advanced(Walk walk, const __local Board* board, uint split, uint s
       if (walk.span.end != 0u && !adjoins(walk.span, sight)) break;
       walk.span = walk.span.end == 0u ? sight : widened(walk.span, sight);
     }
-    walk.block = walk.span.start / THREADS;
-    walk.block += (split + splits - walk.block % splits) % splits;
+    walk.block = first_block(walk.span.start / THREADS, split, splits);
   }
   return walk;
 }
@@ -70,7 +69,7 @@ FUNCTION void score(__local Board* board, Walk walk, Paging paging, Values keys,
   uint key = walk.block * THREADS + thread_id();
   float scores[ROWS] = {0.0f};
   if (key >= walk.span.start && key < walk.span.end) {
-    uint row = page_row(paging, walk.span.sequence, kv_head, key) + key % paging.page_size;
+    uint row = row_of_key(paging, walk.span.sequence, kv_head, key);
     board->pool_rows[thread_id()] = row;
 #pragma unroll 2
     for (uint piece = 0u; piece < KEY_PIECES; ++piece) {

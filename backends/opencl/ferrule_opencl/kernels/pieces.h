@@ -32,11 +32,11 @@ FUNCTION float8 load_eight(Values v, uint row, uint column, uint width, bool rag
   if (v.format == F16) return vloada_half8(at / 8u, (const __global half*)v.words);
   if (v.format == BF16) return as_float8(convert_uint8(as_ushort8(load4(v.words, at / 8u))) << 16u);
   if (v.format == STORED_Q8_0) {
-    const __global ushort* block = (const __global ushort*)v.words + at / 32u * 17u;
+    const __global ushort* block = (const __global ushort*)v.words + stored_block(v.format, at);
     return convert_float8(as_char8(vload4(at % 32u / 8u, block + 1))) * from_half(*block);
   }
   if (v.format == STORED_Q4_0) {
-    const __global ushort* block = (const __global ushort*)v.words + at / 32u * 9u;
+    const __global ushort* block = (const __global ushort*)v.words + stored_block(v.format, at);
     uchar8 codes = as_uchar8(vload4(at % 16u / 8u, block + 1)) >> (uchar8)(at % 32u / 16u * 4u);
     return (convert_float8(codes & (uchar8)15) - 8.0f) * from_half(*block);
   }

@@ -24,8 +24,7 @@ KERNEL attention(In q, In sequences, In positions, In ends, In page_table, Value
 
   Queries queries;
   EACH_QUERY(r) begin(queries[r], pair * group + least(first_head + r, group - 1u), sight);
-  uint block = sight.start / LANES;
-  block += (split + splits - block % splits) % splits;
+  uint block = first_block(sight.start / LANES, split, splits);
 #pragma unroll 1
   for (; block * LANES < sight.end; block += splits) {
     uint row = own_key(paging, sight, kv_head, block * LANES);

@@ -33,7 +33,7 @@ FUNCTION void begin(Query& query, uint row, Sight sight) {
 // The pool row of this lane's key. One that is not seen may be anywhere, so a seen one stands in.
 FUNCTION uint own_key(const Paging& paging, Sight sight, uint kv_head, uint first) {
   uint key = least(most(first + lane_id(), sight.start), sight.end - 1u);
-  return page_row(paging, sight.sequence, kv_head, key) + key % paging.page_size;
+  return row_of_key(paging, sight.sequence, kv_head, key);
 }
 
 // Takes the keys from `first`. `key(column)` gives eight values of this lane's key, and

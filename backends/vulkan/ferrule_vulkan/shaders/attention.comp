@@ -153,8 +153,8 @@ KERNEL attention(In q, In sequences, In positions, In ends, In page_table, Value
   }
   Sight sight =
       heads > 0u && (only_lone == 0u || is_lone(paging, token)) ? sight_of(paging, token) : blind();
-  uint block = sight.start / BLOCK, blocks = (sight.end + BLOCK - 1u) / BLOCK;
-  block += (split + splits - block % splits) % splits;
+  uint block = first_block(sight.start / BLOCK, split, splits);
+  uint blocks = (sight.end + BLOCK - 1u) / BLOCK;
   uint turns = longest(block < blocks ? (blocks - block + splits - 1u) / splits : 0u);
   for (uint step = 0u; step < turns * (BLOCK / 4u); ++step) {
     uint first = (block + step / (BLOCK / 4u) * splits) * BLOCK + step % (BLOCK / 4u) * 4u;

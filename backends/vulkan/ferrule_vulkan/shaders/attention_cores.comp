@@ -52,7 +52,7 @@ void stage(Values pool, uint width, Sight span, uint first) {
   barrier();
   for (uint i = thread_id(); i < KEYS * width / 8u; i += THREADS) {
     uint key = min(first + i / (width / 8u), span.end - 1u), column = i % (width / 8u) * 8u;
-    uint row = page_row(paging, span.sequence, kv_head, key) + key % PAGE_SIZE;
+    uint row = row_of_key(paging, span.sequence, kv_head, key);
     Group piece = pooled(load_piece(pool, row, column, width, false), pool.format);
     cached[i / (width / 8u) * STRIDE + column / 8u] =
         piece_halves(piece, pool.format, false, quad_at(pool.format, column));

@@ -88,3 +88,7 @@ FUNCTION uint page_row(Paging p, uint sequence, uint kv_head, uint key) {
   uint page = load(p.page_table, sequence * p.table_width + key / p.page_size);
   return ((in_range(p, page, p.pages) ? page : 0u) * p.kv_heads + kv_head) * p.page_size;
 }
+
+FUNCTION uint row_of_key(Paging p, uint sequence, uint kv_head, uint key) {
+  return page_row(p, sequence, kv_head, key) + key % p.page_size;
+}
