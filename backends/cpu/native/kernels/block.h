@@ -10,6 +10,7 @@
 //   codes(slab, step)      4 unsigned codes in each lane
 //   scale(slab, group)
 //   minimum(slab, group)   if it has any
+//   kBook, indices(...)    if its codes are whole bytes from a codebook, which AVX2 reads by halves
 #pragma once
 
 #include "simd.h"
@@ -29,6 +30,8 @@ template <BlockSize Size, int Bits, int Zero>
 struct Block {
   static constexpr int kValues = Size.values, kBytes = Size.bytes, kSlabs = kValues / kSlab;
   static constexpr int kGroups = kSlab / Size.group, kBits = Bits, kZero = Zero;
+  // Whether a block's slabs are written out, so that their shifts are constants.
+  static constexpr bool kUnrolls = true;
 
   static constexpr int field_bytes(int at) {
     bool narrow = at >= Size.narrow_at && at < Size.narrow_at + Size.narrow_bytes;

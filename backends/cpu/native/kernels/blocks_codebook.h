@@ -5,23 +5,33 @@
 
 namespace ferrule {
 
-constexpr Codebook kNonLinear =
+inline constexpr Codebook kNonLinear =
     biased({-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113}, 128);
 // E2M1, doubled. The scales are halved to match.
 constexpr Codebook kFp4 = biased({0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12}, 16);
 
 // d, then 16 low and 16 high nibbles.
 struct IQ4_NL : Block<BlockSize{32, 18, 32}, 8, 128> {
+  static constexpr const Codebook& kBook = kNonLinear;
+
+  INLINE Ints indices(unsigned, unsigned step) const {
+    return in_bytes(2 + step % 4 * 4, step / 4 * 4, 4);
+  }
   INLINE Ints codes(unsigned, unsigned step) const {
-    return look_up(kNonLinear.data(), in_bytes(2 + step % 4 * 4, step / 4 * 4, 4));
+    return look_up(kBook.data(), indices(0, step));
   }
   INLINE Floats scale(unsigned, unsigned) const { return half(0); }
 };
 
 // d, the upper 2 bits of eight scales, their low 4, then each slab as in IQ4_NL.
 struct IQ4_XS : Block<BlockSize{256, 136, 32, 0, 4}, 8, 128> {
+  static constexpr const Codebook& kBook = kNonLinear;
+
+  INLINE Ints indices(unsigned slab, unsigned step) const {
+    return in_bytes(8 + 16 * slab + step % 4 * 4, step / 4 * 4, 4);
+  }
   INLINE Ints codes(unsigned slab, unsigned step) const {
-    return look_up(kNonLinear.data(), in_bytes(8 + 16 * slab + step % 4 * 4, step / 4 * 4, 4));
+    return look_up(kBook.data(), indices(slab, step));
   }
   INLINE Floats scale(unsigned slab, unsigned) const {
     Ints high = shift_right(load_u16(data + 2 * kLanes) << 4, 2 * slab) & 48;

@@ -21,6 +21,8 @@ inline constexpr Codebook kIq1 = biased({-7, 1, 9, 0, 0, 0, 0, 0, -9, -1, 7}, 16
 // A format `F` gives index(run), and signs(slab) in the order of `spread_bits`.
 template <class F, BlockSize Size, int Entries, int Run, const Codebook& Levels>
 struct GridBlock : Block<Size, (Levels[0] < 32 ? 5 : 7), (Levels[0] < 32 ? 16 : 64)> {
+  static constexpr bool kUnrolls = Grid<Entries, Run>::kUnrolls;
+
   static void set_grid(std::span<const uint8_t> ranks) {
     if (ranks.size() != Entries * Run) throw std::invalid_argument("a grid's size is wrong");
     auto table = decltype(grid)::arranged(ranks.data());
@@ -31,8 +33,8 @@ struct GridBlock : Block<Size, (Levels[0] < 32 ? 5 : 7), (Levels[0] < 32 ? 16 : 
   INLINE void fetch(unsigned first, unsigned end) { grid.fetch(format(), first, end); }
 
   INLINE Ints codes(unsigned slab, unsigned step) const {
-    Ints signs = shift_right(format().signs(slab) << (3 - step / 2), step % 2 * 4);
-    return look_up(Levels.data(), grid.ranks(slab * kSteps + step) | (signs & 8 * kEachByte));
+    Ints signs = format().signs(slab) << (3 - step / 2);
+    return look_up(Levels.data(), grid.signed_ranks(slab, step, signs));
   }
 
   // d * (2 * stored + 1) * unit

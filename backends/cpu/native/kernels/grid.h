@@ -1,62 +1,58 @@
 // Two ways to look up a grid, whose entries are runs of 8 or 4 ranks. Each has:
 //
 //   table, arranged(ranks)      the grid as it needs it, from a byte for each value
-//   fetch(format, first, end)   looks up format.index(run) for those steps of a block
-//   ranks(step)                 a byte for each value of a fetched step
+//   fetch(format, first, end)   takes format.index(run) for those steps of a block
+//   signed_ranks(...)           a byte for each value of a fetched step, with its sign as bit 3.
+//                               `signs` has an even step's there, and an odd step's as bit 7
 #pragma once
 
-#include "simd.h"
+#include "block.h"
 
 namespace ferrule {
 
-// Loads an entry for each lane, which on AMD's CPUs is faster than a gather instruction.
+#ifndef FERRULE_FINDS_WORDS
+INLINE Ints find_words(const int32_t* table, const uint32_t* indices) {
+  return [&]<int... Lane>(std::integer_sequence<int, Lane...>) {
+    return Ints{table[indices[Lane]]...};
+  }(kEachLane);
+}
+#endif
+
+// Loads a word for each lane, which on AMD's CPUs is faster than a gather instruction. A run of 8
+// has its second step in the high nibbles.
 template <int Entries, int Run>
 class LoadedGrid {
-  using Entry = std::conditional_t<Run == 8, uint64_t, uint32_t>;
   static constexpr int kRunSteps = Run / 4;
 
  public:
-  alignas(64) static inline std::array<Entry, Entries> table;
+  static constexpr bool kUnrolls = false;  // A whole block would outgrow the cache of micro-ops.
+  alignas(64) static inline std::array<int32_t, Entries> table;
 
-  static auto arranged(const uint8_t* ranks) { return load<decltype(table)>(ranks); }
-
-  // All the indices are stored first, so that no load waits for one.
-  INLINE void fetch(const auto& format, unsigned first, unsigned end) {
-    first -= first % kRunSteps;
-    _Pragma("GCC unroll 64") for (unsigned i = first; i < end; i += kRunSteps) {
-      steps_[i] = format.index(i / kRunSteps);
-    }
-    _Pragma("GCC unroll 1") for (unsigned i = first; i < end; i += kRunSteps) {
-      auto* indices = reinterpret_cast<const volatile uint32_t*>(steps_ + i);
-      constexpr std::make_integer_sequence<int, kLanes / kRunSteps> kEachEntry;
-      if constexpr (Run == 4) {
-        steps_[i] = entries(indices, kEachEntry);
-      } else {
-        Ints a = entries(indices, kEachEntry), b = entries(indices + 2, kEachEntry);
-        steps_[i] = unzip<0>(a, b, kEachLane);
-        steps_[i + 1] = unzip<1>(a, b, kEachLane);
-      }
-    }
+  static auto arranged(const uint8_t* ranks) {
+    decltype(table) packed{};
+    for (int i = 0; i < Entries * Run; ++i)
+      packed[i / Run] |= ranks[i] << (i % 4 * 8 + i % Run / 4 * 4);
+    return packed;
   }
 
-  INLINE Ints ranks(unsigned step) const { return steps_[step]; }
+  // All the indices are stored first, so that no load waits for one. The entries are loaded among
+  // the arithmetic, which hides them.
+  INLINE void fetch(const auto& format, unsigned first, unsigned end) {
+    first /= kRunSteps;
+    end = divide_up(end, kRunSteps);
+    _Pragma("GCC unroll 64") for (unsigned i = first; i < end; ++i) indices_[i] = format.index(i);
+    asm volatile("" ::"r"(indices_) : "memory");  // Or GCC takes them out of their registers.
+  }
+
+  INLINE Ints signed_ranks(unsigned slab, unsigned step, Ints signs) const {
+    const Ints* run = indices_ + slab * (kSteps / kRunSteps) + step / kRunSteps;
+    Ints ranks = find_words(table.data(), reinterpret_cast<const uint32_t*>(run));
+    if constexpr (Run == 4) return ranks | (shift_right(signs, step % 2 * 4) & 0x08080808);
+    return shift_right(ranks | (signs & int32_t(0x88888888)), step % 2 * 4) & 0x0F0F0F0F;
+  }
 
  private:
-  // Runs of 8 fill a vector with the first 2 of each 4 lanes.
-  template <int... I>
-  static INLINE Ints entries(const volatile uint32_t* indices, std::integer_sequence<int, I...>) {
-    typedef Entry Vector __attribute__((vector_size(sizeof(Ints))));
-    return Ints(Vector{table[indices[Run == 4 ? I : I / 2 * 4 + I % 2]]...});
-  }
-
-  // In each 4 lanes, the even words of `a` and then those of `b`; or the odd ones.
-  template <int Odd, int... Lane>
-  static INLINE Ints unzip(Ints a, Ints b, std::integer_sequence<int, Lane...>) {
-    return Ints(__builtin_shufflevector(
-        Floats(a), Floats(b), (Lane % 4 / 2 * kLanes + Lane / 4 * 4 + Lane % 2 * 2 + Odd)...));
-  }
-
-  Ints steps_[64];
+  Ints indices_[64 / kRunSteps];
 };
 
 #ifdef FERRULE_FINDS_SHORTS
@@ -67,6 +63,7 @@ class PermutedGrid {
   static constexpr int kStepsPerVector = Run / 2;
 
  public:
+  static constexpr bool kUnrolls = true;
   alignas(64) static inline std::array<uint16_t, Entries> table;
 
   // The ranks of a run of 4 have 3 bits, and those of a run of 8 have 2.
@@ -90,6 +87,11 @@ class PermutedGrid {
     }
   }
 
+  INLINE Ints signed_ranks(unsigned slab, unsigned step, Ints signs) const {
+    return ranks(slab * kSteps + step) | (shift_right(signs, step % 2 * 4) & 0x08080808);
+  }
+
+ private:
   INLINE Ints ranks(unsigned step) const {
     Ints pair = pairs_[step / kStepsPerVector];
     Ints entry = step / (kStepsPerVector / 2) % 2 ? shift_right(pair, 16) : pair & 0xFFFF;
@@ -97,7 +99,6 @@ class PermutedGrid {
     return shift_right(entry | entry << 14, step % 2 * 4) & 0x03030303;
   }
 
- private:
   Ints pairs_[64 / kStepsPerVector];
 };
 

@@ -8,6 +8,12 @@
 
 namespace ferrule {
 
+#ifdef FERRULE_COMPACT  // Where speed matters little, this saves minutes of compiling.
+constexpr bool kCompact = true;
+#else
+constexpr bool kCompact = false;
+#endif
+
 template <class F>
 class IntProduct {
   // 5-bit codes with no zero of their own are centred too, or AVX2's 16-bit sums would overflow.
@@ -17,6 +23,7 @@ class IntProduct {
   using Sum = Dot<F::kBits>;
   using Tile = IntTile<Sum, F::kGroups, kHasMinimum<F>>;
   using Unpacked = typename Tile::Unpacked;
+  static constexpr bool kByHalves = requires { Sum::template looked_up<F::kBook>(Ints{}); };
 
   // One slab of the strips from `first` on, where they lie.
   struct Packed {
@@ -26,7 +33,11 @@ class IntProduct {
 
     INLINE const F& of(int v) const { return blocks[v - first]; }
     INLINE auto codes(int step, int v) const {
-      return Sum::prepare(of(v).codes(slab, step), kCentre);
+      if constexpr (kByHalves) {
+        return Sum::template looked_up<F::kBook>(of(v).indices(slab, step));
+      } else {
+        return Sum::prepare(of(v).codes(slab, step), kCentre);
+      }
     }
     INLINE Floats scale(int group, int v) const { return of(v).scale(slab, group); }
     INLINE Floats minimum(int group, int v) const {
@@ -49,11 +60,11 @@ class IntProduct {
             [&](auto i) { prefetch_ahead<kBytes>(blocks[i].data + kAhead + slab * kBytes); });
         body(Packed{blocks, v, slab});
       };
-#ifdef FERRULE_COMPACT  // Where speed matters little, this saves minutes of compiling.
-      _Pragma("GCC unroll 1") for (unsigned slab = 0; slab < F::kSlabs; ++slab) each(slab);
-#else
-      repeat<F::kSlabs>(each);
-#endif
+      if constexpr (F::kUnrolls && !kByHalves && !kCompact) {
+        repeat<F::kSlabs>(each);
+      } else {
+        _Pragma("GCC unroll 1") for (unsigned slab = 0; slab < F::kSlabs; ++slab) each(slab);
+      }
     }
   }
 

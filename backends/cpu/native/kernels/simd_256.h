@@ -35,4 +35,14 @@ INLINE Ints look_up(const uint8_t* table, Ints bytes) {
       _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(bytes)));
 }
 
+#define FERRULE_FINDS_WORDS
+
+// A broadcast is only a load, and a blend runs on any pipe. An insert would wait for the shuffler.
+INLINE Ints find_words(const int32_t* table, const uint32_t* indices) {
+  auto word = [&](int lane) { return _mm256_set1_epi32(table[indices[lane]]); };
+  auto two = [&](int lane) { return _mm256_blend_epi32(word(lane), word(lane + 1), 0xAA); };
+  auto four = [&](int lane) { return _mm256_blend_epi32(two(lane), two(lane + 2), 0xCC); };
+  return Ints(_mm256_blend_epi32(four(0), four(4), 0xF0));
+}
+
 }  // namespace ferrule

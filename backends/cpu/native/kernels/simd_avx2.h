@@ -1,6 +1,8 @@
 // AVX2, whose byte products add up in 16 bits.
 #pragma once
 
+#include <array>
+
 #include "simd_256.h"
 
 namespace ferrule {
@@ -50,6 +52,16 @@ struct WideDot {
 
   static INLINE Codes prepare(Ints bytes, int) {
     return {bytes & 0x0F0F0F0F, Ints(Unsigned(bytes) >> 4) & 0x0F0F0F0F};
+  }
+  // The same of a codebook's entries, from a table for each nibble.
+  template <const std::array<uint8_t, 16>& Book>
+  static INLINE Codes looked_up(Ints indices) {
+    static constexpr auto kNibbles = [] {
+      std::array<uint8_t, 32> both;
+      for (int i = 0; i < 16; ++i) both[i] = Book[i] & 15, both[16 + i] = Book[i] >> 4;
+      return both;
+    }();
+    return {look_up(kNibbles.data(), indices), look_up(kNibbles.data() + 16, indices)};
   }
   static INLINE int32_t seed(int centre, int32_t low, int32_t high) {
     return NarrowDot::seed(centre / 16, low, high);
