@@ -215,6 +215,12 @@ class Attention {
   void score(std::span<const Query> queries, Rows keys, const Scratch& room) const {
     auto [first, end] = reach(queries.data(), queries.size());
     for (int key = first / kTileKeys * kTileKeys; key < end; key += kTileKeys) {
+#ifdef FERRULE_TURNS_HALVES
+      if (queries.size() == 1 && keys_.type == Type::kF16 && keys.width % 16 == 0) {
+        score_unstaged(keys, scale_, queries[0].values, key, room.scores[0]);
+        continue;
+      }
+#endif
       with_reader(keys_.type, [&]<class F>(F) { stage_keys<F>(keys, key, room.staged); });
       for (size_t i = 0; i < queries.size(); i += kQueries) {
         with_constant<kQueries>(queries.size() - i, [&](auto count) {

@@ -75,28 +75,42 @@ struct Rows {
   const uint8_t *const *at, *const *next;
   int64_t width, next_bytes;
 
-  INLINE void prefetch_next(int key) const {
+  INLINE void prefetch_next(int64_t key) const {
     for (int64_t byte = 0; byte < next_bytes; byte += 64) prefetch<2>(next[key] + byte);
   }
 };
 
 using Scores = float[kSegment];
 
-// Fills staged[column][kTileKeys] with the keys from `first` on.
+// Fills staged[column][kTileKeys] with the keys from `first` on. It asks for the next rows a few at
+// a time. A burst would stall the core, and add the time of the reading to that of the arithmetic.
 template <class F>
-TILE void stage_keys(Rows keys, int first, float* __restrict staged) {
-  for (int key = 0; key < kTileKeys; key += kLanes) {
+TILE void stage_keys(Rows keys, int64_t first, float* __restrict staged) {
+  for (int64_t key = 0; key < kTileKeys; key += kLanes) {
     const uint8_t* const* rows = keys.at + first + key;
-    auto turn = [&](int64_t at, int64_t count) {
+    int64_t at = 0, asked = 0;
+    auto ask = [&](int64_t count) {
+      for (int64_t due = std::min<int64_t>(asked + count, kLanes); asked < due; ++asked)
+        keys.prefetch_next(first + key + asked);
+    };
+    auto put = [&](int64_t i, Floats column) {
+      store(staged + (at + i) * kTileKeys + key, column);
+    };
+    auto turn = [&](int64_t count) {
       Floats square[kLanes];
       repeat<kLanes>([&](auto i) { square[i] = vector_some<F>(rows[i], at, count); });
       transpose(square);
-      repeat<kLanes>([&](auto i) { store(staged + (at + i) * kTileKeys + key, square[i]); });
+      repeat<kLanes>([&](auto i) { put(i, square[i]); });
     };
-    int64_t at = 0;
-    for (int i = 0; i < kLanes; ++i) keys.prefetch_next(first + key + i);
-    for (; at + kLanes <= keys.width; at += kLanes) turn(at, kLanes);
-    if (at < keys.width) turn(at, keys.width - at);
+#ifdef FERRULE_TURNS_HALVES
+    for (; std::is_same_v<F, F16> && at + 16 <= keys.width; at += 16) {
+      ask(2);
+      each_column_of_halves(rows, 2 * at, put);
+    }
+#endif
+    for (; at + kLanes <= keys.width; at += kLanes) ask(kLanes * kLanes / 64), turn(kLanes);
+    if (at < keys.width) turn(keys.width - at);
+    ask(kLanes);
   }
 }
 
@@ -130,6 +144,26 @@ TILE void score_keys(const float* staged, int64_t width, float scale, const Quer
   });
 }
 
+#ifdef FERRULE_TURNS_HALVES
+// Stages and scores f16 keys at once, so that a lone query is never busy without asking for more.
+inline TILE void score_unstaged(Rows keys, float scale, const float* query, int64_t first,
+                                float* scores) {
+  Floats sums[kTileVectors] = {};
+  int64_t share = divide_up(kLanes, keys.width / 16), asked = first, last = first + kTileKeys;
+  for (int64_t at = 0; at < keys.width; at += 16, query += 16) {
+    _Pragma("GCC unroll 1") for (int64_t v = 0; v < kTileVectors; ++v) {
+      for (int64_t due = std::min(asked + share, last); asked < due; ++asked)
+        keys.prefetch_next(asked);
+      Floats sum = sums[v];
+      each_column_of_halves(keys.at + first + v * kLanes, 2 * at,
+                            [&](int i, Floats column) { sum = fma(column, splat(query[i]), sum); });
+      sums[v] = sum;
+    }
+  }
+  for (int v = 0; v < kTileVectors; ++v) store(scores + first + v * kLanes, sums[v] * scale);
+}
+#endif
+
 // Turns the scores that a query sees into weights, and the others from `first` to `end` into zeros.
 inline void soften(const Query& query, int first, int end, float* scores, Partial& result) {
   first = first / kLanes * kLanes;
@@ -157,7 +191,7 @@ template <class F, int Queries, int Vectors>
 void mix_columns(Rows values, int first, int end, const Scores* weights, Partials results,
                  int64_t at, int64_t count) {
   Floats sums[Queries][Vectors] = {};
-  for (int key = first; key < end; ++key) {
+  for (int64_t key = first; key < end; ++key) {
     values.prefetch_next(key);
     repeat<Vectors>([&](auto v) {
       Floats some = vector_some<F>(values.at[key], at + v * kLanes, count);
@@ -172,6 +206,10 @@ void mix_columns(Rows values, int first, int end, const Scores* weights, Partial
 template <class F, int Queries>
 TILE void mix_values(Rows values, int first, int end, const Scores* weights, Partials results) {
   int64_t at = 0, width = values.width;
+  if constexpr (Queries == 1) {  // It has the registers for twice as many chains.
+    for (; at + 2 * kTileKeys <= width; at += 2 * kTileKeys, values.next_bytes = 0)
+      mix_columns<F, 1, 2 * kTileVectors>(values, first, end, weights, results, at, kLanes);
+  }
   for (; at + kTileKeys <= width; at += kTileKeys, values.next_bytes = 0)
     mix_columns<F, Queries, kTileVectors>(values, first, end, weights, results, at, kLanes);
   for (; at < width; at += kLanes, values.next_bytes = 0)

@@ -35,6 +35,29 @@ INLINE Ints look_up(const uint8_t* table, Ints bytes) {
       _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(bytes)));
 }
 
+#define FERRULE_TURNS_HALVES
+
+// Calls `body` with each of 16 columns of 8 rows. Turned before they are widened, halves take half
+// the shuffles, and none of those that cross lanes.
+INLINE void each_column_of_halves(const uint8_t* const* rows, int64_t byte, auto body) {
+  __m256i a[8], b[8];
+  UNROLL for (int i = 0; i < 8; i += 2) {
+    __m256i even = load<__m256i>(rows[i] + byte), odd = load<__m256i>(rows[i + 1] + byte);
+    a[i] = _mm256_unpacklo_epi16(even, odd), a[i + 1] = _mm256_unpackhi_epi16(even, odd);
+  }
+  UNROLL for (int i = 0; i < 8; i += 2) {
+    __m256i near = a[i / 4 * 4 + i / 2 % 2], far = a[i / 4 * 4 + i / 2 % 2 + 2];
+    b[i] = _mm256_unpacklo_epi32(near, far), b[i + 1] = _mm256_unpackhi_epi32(near, far);
+  }
+  UNROLL for (int i = 0; i < 4; ++i) {
+    a[2 * i] = _mm256_unpacklo_epi64(b[i], b[i + 4]);
+    a[2 * i + 1] = _mm256_unpackhi_epi64(b[i], b[i + 4]);
+  }
+  UNROLL for (int i = 0; i < 8; ++i) body(i, _mm256_cvtph_ps(_mm256_castsi256_si128(a[i])));
+  UNROLL for (int i = 0; i < 8; ++i)
+      body(8 + i, _mm256_cvtph_ps(_mm256_extracti128_si256(a[i], 1)));
+}
+
 #define FERRULE_FINDS_WORDS
 
 // A broadcast is only a load, and a blend runs on any pipe. An insert would wait for the shuffler.
