@@ -11,7 +11,7 @@ from ferrule.engine.loop import Engine
 from ferrule.engine.request import Request
 from ferrule.engine.results import Piece
 
-_GATHER_SECONDS = 0.025
+_GATHER_SECONDS = 0.05
 """Waking the event loop and a client takes a core from the model, so a fast one's tokens go out
 together. A stream's first and last are not held back."""
 
