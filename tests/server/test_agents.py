@@ -9,6 +9,7 @@ import pytest
 
 from ferrule.server.anthropic_body import MessagesBody
 from ferrule.server.bodies import Sampling
+from ferrule.server.responses_body import ResponsesBody
 from ferrule.server.routes import BODIES, Embed, NativeEmbed
 from tests.models.tiny import TEMPLATE
 from tests.server.servers import LETTERS, NUMBER, QUESTION, serving
@@ -49,13 +50,14 @@ def test_a_stamp_that_changes_does_not_spoil_the_prefix(server):
     assert [usage(stamp)["cache_read_input_tokens"] for stamp in ("a5145", "ef01a")] == [0, 192]
 
 
-def test_a_call_that_was_cut_short_may_be_passed_back(server):
+def test_a_call_that_was_cut_short_or_malformed_may_be_passed_back(server):
     def history(arguments):
         calls = [{"id": "a", "function": {"name": "ring", "arguments": arguments}}]
         result = {"role": "tool", "tool_call_id": "a", "content": "Bad JSON."}
         return [*QUESTION, {"role": "assistant", "tool_calls": calls}, result]
 
-    assert prompt(server, history('{"number": 1')) == prompt(server, history("{}"))
+    for bad in '{"number": 1', "null", "[]", '{"x": 1e999}', r'{"x": "\ud83d"}', "[" * 9999:
+        assert prompt(server, history(bad)) == prompt(server, history("{}"))
     assert prompt(server, history('{"number": 1}')) != prompt(server, history("{}"))
 
 
@@ -119,6 +121,18 @@ def test_a_result_that_the_model_cannot_read_does_not_end_the_session(server, cl
     history = answered([image], [image | {"type": "document"}])
     assert re.findall(r"\[(\w+) left out", rendered(server, history)) == ["image", "document"]
     assert claude.messages.create(model="any", messages=history, max_tokens=1).stop_reason
+
+
+def test_a_file_in_a_result_is_left_out_on_openais_routes(server):
+    file = {"type": "input_file", "file_data": "AAAA"}
+    call = {"type": "function_call", "call_id": "a", "name": "ring", "arguments": "{}"}
+    items = [*QUESTION, call, {"type": "function_call_output", "call_id": "a", "output": [file]}]
+    *earlier, result = (
+        ResponsesBody.model_validate_json(json.dumps({"input": items})).chat().messages
+    )
+    shown = prompt(server, [*earlier, result | {"content": [{"type": "file", "file": {}}]}])
+    assert shown == prompt(server, [*earlier, result]) and "[document left out" in shown[-1]
+    assert server.call("/v1/responses", {"input": [{"role": "user", "content": [file]}]})[0] == 400
 
 
 def test_a_pdf_beside_a_result_and_a_history_that_is_only_counted(server, claude):

@@ -1,6 +1,7 @@
 """Tool calls as coding agents offer them, get them and pass them back."""
 
 import json
+from unittest import mock
 
 import anthropic
 import openai
@@ -9,12 +10,14 @@ from openai.types import responses
 
 from ferrule.engine.results import Piece, Result, Stats
 from ferrule.server.answers import Ordering
+from ferrule.server.responses_answer import ResponsesDialect
 from ferrule.server.responses_body import ResponsesBody
 from ferrule.server.responses_tools import CustomInput
 from ferrule.text import ToolCall, ToolCallPiece
 from tests.server.servers import LETTERS, NUMBER, QUESTION
 from tests.server.test_clients import both_ways, chat, message
 from tests.server.test_responses import respond
+from tests.text.families import family
 
 PATH = {"type": "object", "properties": {"path": {"type": "string"}}, "required": ["path"]}
 SEEDED = {"seed": 1, "logit_bias": LETTERS, "reasoning_budget_tokens": 0}
@@ -39,6 +42,28 @@ def test_a_call_that_is_cut_short_is_streamed_once(oai, claude, limit):
     tools = [{"type": "function", "function": read}]
     (choice,) = chat(oai, True, max_tokens=limit, tools=tools, **asked).choices
     assert (choice.message.content, len(choice.message.tool_calls)) == ("", 1)
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"), [("}", "completed"), ("", "incomplete"), (', "more": 1}', "incomplete")]
+)
+def test_a_streamed_call_is_completed_only_if_the_result_has_it(ending, status):
+    text = f'<tool_call>{{"name": "ring", "arguments": {{"number": 1}}{ending}\n</tool_call>Done.'
+    reply = family("hermes").start(tools=[{"name": "ring", "parameters": NUMBER}])
+    deltas = [*map(reply.push, family("hermes").ids(text)), reply.flush()]
+    dialect, ordering = ResponsesDialect(mock.Mock(), ResponsesBody(input="Hi")), Ordering()
+    pieces = [Piece(x.text, tool_calls=[*x.tool_calls]) for x in deltas]
+    events = [
+        x for piece in pieces for part in ordering.pieces(piece) for x in dialect.events(part)
+    ]
+    (call,) = [x["item"] for x in events if x["type"] == "response.output_item.done"]
+    assert (call["status"], call["arguments"]) == (status, '{"number": 1}')
+    assert len(reply.tool_calls) == (status == "completed")
+
+
+def test_a_tool_is_echoed_as_json_whatever_it_holds(server):
+    body = {"input": "Hi", "max_tokens": 1, "tools": [{"type": "web_search", "x": float("nan")}]}
+    assert server.call("/v1/responses", body)[1]["tools"] == [{"type": "web_search", "x": None}]
 
 
 def test_nothing_comes_between_a_calls_fragments():

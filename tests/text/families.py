@@ -201,6 +201,8 @@ def gathered(reply, deltas):
     deltas, streamed = [*deltas, reply.flush()], {}
     for piece in (piece for delta in deltas for piece in delta.tool_calls):
         streamed.setdefault((piece.index, piece.id, piece.name), []).append(piece.arguments)
+    whole = [piece.id for delta in deltas for piece in delta.tool_calls if piece.whole]
+    assert whole == [call.id for call in reply.tool_calls]
     return Said(
         "".join(delta.text for delta in deltas),
         "".join(delta.reasoning for delta in deltas),

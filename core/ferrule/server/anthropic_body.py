@@ -9,7 +9,7 @@ from pydantic import Field
 
 from ferrule.server import log
 from ferrule.server.bodies import Body, Many, Sampling
-from ferrule.server.conversations import Content, forced, joined, picture
+from ferrule.server.conversations import NO_DOCUMENT, Content, forced, joined, picture
 from ferrule.server.refusals import Refusal
 from ferrule.server.service import Chat
 
@@ -60,7 +60,7 @@ class Document(Body):
 
     def content(self) -> Content:
         if isinstance(self.source, File):
-            return "[document left out: the model takes only text]"
+            return NO_DOCUMENT
         return joined([*filter(None, (self.title, self.context)), _joined(self.source.content)])
 
 

@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import json
 import math
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
+from ferrule.errors import InputError
 from ferrule.server.refusals import Refusal
+from ferrule.text.documents import json_object
 from ferrule.text.messages import plain_messages
+from ferrule.text.tools import MAX_ARGUMENTS
 
 Message = dict[str, Any]
 Content = str | list[dict[str, Any]]
 """It is a list of parts only if it has a picture."""
+
+NO_DOCUMENT = "[document left out: the model takes only text]"
+"""A tool's result stays in an agent's history, so a refusal would fail every later turn."""
 
 _STAMP = re.compile(r"\Ax-anthropic-billing-header:(?: [\w-]+=[^;\s]*;)*\s*")
 """Claude Code opens its system prompt with it. It differs each time, so no prefix would match."""
@@ -102,10 +107,14 @@ def _with_whole_calls(message: Message) -> Message:
 
 
 def _whole(call: Any) -> Any:
-    """A call that `max_tokens` cut short comes back with every later turn."""
-    with contextlib.suppress(TypeError, KeyError, RecursionError):  # These are refused by name.
+    """A streamed call that was cut short or malformed comes back with every later turn."""
+    with contextlib.suppress(TypeError, KeyError):  # These are refused by name, as a huge one is.
         try:
-            json.loads(call["function"]["arguments"])
-        except ValueError:
+            if (
+                isinstance(text := call["function"]["arguments"], str)
+                and len(text) <= MAX_ARGUMENTS
+            ):
+                json_object(text, "arguments", MAX_ARGUMENTS)
+        except InputError:
             return call | {"function": call["function"] | {"arguments": {}}}
     return call

@@ -15,7 +15,7 @@ from starlette.concurrency import run_in_threadpool
 
 from ferrule.errors import InputError
 from ferrule.media.pictures import count_pixels, data_url_bytes, is_data_url, open_picture
-from ferrule.server.conversations import Message
+from ferrule.server.conversations import NO_DOCUMENT, Message
 from ferrule.server.fetching import Fetcher, Host
 
 MAX_PICTURES = 100
@@ -27,7 +27,7 @@ HELD_PIXELS = 1 << 29
 _SHARE = 1 << 20
 _LINK = re.compile(r"https?://", re.IGNORECASE)
 _TYPES = "image_url", "image"
-_LEFT_OUT = {"type": "text", "text": "[image left out: the model takes only text]"}
+_NO_IMAGE = "[image left out: the model takes only text]"
 _PART = '{"type": "image_url", "image_url": {"url": "data:image/png;base64,DATA"}}'
 
 
@@ -35,6 +35,7 @@ class Pictures:
     def __init__(self, model: str, sees: bool, hosts: frozenset[Host]) -> None:
         self._model = model
         self._sees = sees
+        self._notes = {"file": NO_DOCUMENT} | dict.fromkeys(() if sees else _TYPES, _NO_IMAGE)
         self._fetcher = Fetcher(hosts)
         self._decoders = anyio.CapacityLimiter(2)
         self._shares = anyio.Semaphore(HELD_PIXELS // _SHARE, fast_acquire=True)
@@ -44,8 +45,8 @@ class Pictures:
     async def opened(self, messages: Sequence[Message]) -> AsyncIterator[Sequence[Message]]:
         """The pixels count as held until the block ends. It waits for room before it decodes."""
         parted = any(isinstance(message.get("content"), list) for message in messages)
-        if parted and not self._sees:
-            messages = await run_in_threadpool(lambda: [*map(_unseen, messages)])
+        if parted:
+            messages = await run_in_threadpool(lambda: [_noted(x, self._notes) for x in messages])
         if not (parted and (sources := await run_in_threadpool(_sources, messages))):
             yield messages
             return
@@ -75,12 +76,16 @@ def _is_text(part: object) -> bool:
     return isinstance(part, dict) and part.get("type") == "text"
 
 
-def _unseen(message: Message) -> Message:
-    """A tool's result stays in an agent's history, so a refusal would fail every later turn."""
+def _noted(message: Message, notes: Mapping[str, str]) -> Message:
+    """In a tool's result, a part that the model cannot read becomes the note for its type."""
+
+    def noted(part: object) -> object:
+        note = isinstance(part, dict) and notes.get(str(part.get("type")))
+        return {"type": "text", "text": note} if note else part
+
     if message.get("role") != "tool" or not isinstance(content := message.get("content"), list):
         return message
-    parts = [_LEFT_OUT if isinstance(x, dict) and x.get("type") in _TYPES else x for x in content]
-    return message | {"content": parts}
+    return message | {"content": [*map(noted, content)]}
 
 
 def _others(messages: Sequence[Message]) -> Iterator[tuple[int, object]]:

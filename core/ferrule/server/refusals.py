@@ -69,7 +69,7 @@ class Refusal(Exception):
 
 
 def _too_long(error: ContextError) -> str:
-    """Claude Code and opencode compact a session on these very words, and Codex on the code."""
+    """Claude Code and opencode compact a session on these very words."""
     if error.tokens is None or error.context is None:
         return f"prompt is too long: {error}"
     return (

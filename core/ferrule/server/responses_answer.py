@@ -33,8 +33,8 @@ class _Item:
     call: dict[str, str] = field(default_factory=dict)
     texts: list[str] = field(default_factory=list)
     id: str = field(init=False)
-    fragments: list[str] = field(default_factory=list)
-    """Of a call's arguments. A custom tool's text is only a part of them."""
+    whole: bool = False
+    """Whether it is a call that was read to its end, and found sound."""
     custom: CustomInput = field(default_factory=CustomInput)
 
     def __post_init__(self) -> None:
@@ -42,8 +42,6 @@ class _Item:
 
     def add(self, text: str, last: bool = False) -> str:
         """Gives what the client is to add."""
-        if self.call:
-            self.fragments.append(text)
         self.texts.append(self.custom.feed(text, last) if self.kind == _CUSTOM else text)
         return self.texts[-1]
 
@@ -53,16 +51,9 @@ class _Item:
 
     def status(self, result: Result | None) -> str:
         """`result` is given to the last item."""
-        if not self.call:
-            return _status(result) if result else "completed"
-        if result:
-            whole = any(call.id == self.call["call_id"] for call in result.tool_calls)
-            return "completed" if whole else "incomplete"
-        try:
-            json.loads("".join(self.fragments))
-        except (ValueError, RecursionError):
-            return "incomplete"
-        return "completed"
+        if self.call:
+            return "completed" if self.whole else "incomplete"
+        return _status(result) if result else "completed"
 
     def part(self) -> dict[str, Any]:
         part = {"type": _KINDS[self.kind][1], "text": "".join(self.texts)}
@@ -78,9 +69,9 @@ class _Item:
 
 class ResponsesDialect:
     def __init__(self, service: Service, body: ResponsesBody) -> None:
-        echoed = body.model_dump(
-            include={"instructions", "tools", "tool_choice"}, exclude_unset=True
-        )
+        # By way of JSON, since a field that Ferrule does not know may hold a NaN.
+        names = {"instructions", "tools", "tool_choice"}
+        echoed = json.loads(body.model_dump_json(include=names, exclude_unset=True))
         self._head = {
             "id": f"resp_{secrets.token_hex(12)}",
             "object": "response",
@@ -101,7 +92,7 @@ class ResponsesDialect:
         texts = {"reasoning": result.reasoning, "message": result.text}
         items = [_Item(kind, texts=[text]) for kind, text in texts.items() if text]
         for call in result.tool_calls:
-            items.append(_Item(*self._call(call.id, call.name)))
+            items.append(_Item(*self._call(call.id, call.name), whole=True))
             items[-1].add(json.dumps(call.arguments, ensure_ascii=False), last=True)
         output = [item.form(item.status(result if item is items[-1] else None)) for item in items]
         return self._ended(result, output)
@@ -115,7 +106,7 @@ class ResponsesDialect:
             if text:
                 yield from self._add(kind, {}, text)
         for call in piece.tool_calls:
-            yield from self._add(*self._call(call.id, call.name), call.arguments)
+            yield from self._add(*self._call(call.id, call.name), call.arguments, call.whole)
         if result := piece.result:
             yield from self._close(result)
             yield self._event(_status(result), response=self._ended(result, self._done))
@@ -127,7 +118,9 @@ class ResponsesDialect:
         kind = _CUSTOM if isinstance(tool, Custom) else "function_call"
         return kind, names | ({"namespace": space} if space else {})
 
-    def _add(self, kind: str, call: dict[str, str], text: str) -> Iterator[Event]:
+    def _add(
+        self, kind: str, call: dict[str, str], text: str, whole: bool = False
+    ) -> Iterator[Event]:
         if not (item := self._open) or (item.kind, item.call) != (kind, call):
             yield from self._close(None)
             item = self._open = _Item(kind, call)
@@ -135,6 +128,7 @@ class ResponsesDialect:
             yield self._event("output_item.added", output_index=len(self._done), item=added)
             if not call:
                 yield self._within(item, "content_part.added", part=item.part())
+        item.whole = whole
         if delta := item.add(text):
             yield self._within(item, f"{_KINDS[kind][1]}.delta", delta=delta)
 

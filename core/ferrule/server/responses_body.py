@@ -10,7 +10,7 @@ from pydantic import Discriminator, Field, Tag
 
 from ferrule.server import log
 from ferrule.server.bodies import Body, Many, Sampling
-from ferrule.server.conversations import Content, forced, joined, picture
+from ferrule.server.conversations import NO_DOCUMENT, Content, forced, joined, picture
 from ferrule.server.openai_chat import ResponseFormat, effort_variables
 from ferrule.server.refusals import Refusal
 from ferrule.server.responses_tools import (
@@ -39,7 +39,16 @@ class Image(Body):
     image_url: str
 
 
+class File(Body):
+    type: Literal["input_file"]
+
+    @property
+    def text(self) -> str:
+        return NO_DOCUMENT
+
+
 Part = Annotated[Text | Image, Field(discriminator="type")]
+OutputPart = Annotated[Text | Image | File, Field(discriminator="type")]
 
 
 class Message(Body):
@@ -72,7 +81,7 @@ class CustomCall(Body):
 
 class CallOutput(Body):
     call_id: str
-    output: str | Many[Part]
+    output: str | Many[OutputPart]
 
 
 def item_type(item: object) -> str:
@@ -204,7 +213,7 @@ def _message(turn: list[Item]) -> dict[str, Any]:
     }
 
 
-def _joined(content: str | Sequence[Part]) -> Content:
+def _joined(content: str | Sequence[OutputPart]) -> Content:
     if isinstance(content, str):
         return content
     return joined((picture(x.image_url) if isinstance(x, Image) else x.text for x in content), "")

@@ -20,6 +20,8 @@ class ToolCallPiece:
     name: str
     arguments: str
     """The pieces of one call join up to a JSON object."""
+    whole: bool = False
+    """On the last piece of a call that the result will have. A malformed call never gets one."""
 
 
 class Delta(NamedTuple):

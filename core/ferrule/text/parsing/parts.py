@@ -92,14 +92,14 @@ class Parts:
         self._arguments = []
         self.arguments("")
 
-    def arguments(self, fragment: str) -> None:
+    def arguments(self, fragment: str, whole: bool = False) -> None:
         assert self.call
         if self.stopped:
             return
         self._arguments.append(fragment)
         if self._pieces and self._pieces[-1].index == self.call.index:
             fragment = self._pieces.pop().arguments + fragment
-        self._pieces.append(replace(self.call, arguments=fragment))
+        self._pieces.append(replace(self.call, arguments=fragment, whole=whole))
 
     def end_call(self) -> None:
         assert self.call
@@ -108,6 +108,7 @@ class Parts:
             if not isinstance(arguments, dict):
                 raise Malformed
             self.calls.append(ToolCall(self.call.id, self.call.name, arguments))
+            self.arguments("", whole=True)
             self._release_stop()
             self._answer.blanks = []
             self.stopped = self._single
