@@ -25,6 +25,12 @@ _OF_AN_ENTRY = "source", "load_on_startup", "stop_timeout"
 _CHOSEN_BY_THE_ROUTER = "host", "port", "alias"
 _PATHS = "source", "draft", "mmproj", "chat_template_file", "slot_save_path"
 _TEXTS_OR_FILES = "json_schema", "grammar", "chat_template_kwargs"
+_RIVALS = (
+    {"mmproj", "no_mmproj"},
+    {"kv_type", "cache_type_k", "cache_type_v"},
+    {"n_cpu_moe", "cpu_moe"},
+    {"prefix_cache", "cache_ram"},
+)
 _VARIABLES = {"n-parallel": "parallel", "batch": "batch-size", "ubatch": "ubatch-size"}
 """llama-server's LLAMA_ARG_ names that are not their flags' names."""
 
@@ -100,10 +106,12 @@ def catalog(
 
 
 def _stacked(*layers: Layer) -> Layer:
-    """A later one wins, also where its --mmproj meets an earlier --no-mmproj."""
+    """A later one wins, also over an earlier one's other way to say the same."""
     stack: Layer = {}
     for layer in layers:
-        stack |= ({"no_mmproj": []} if "mmproj" in layer else {}) | layer
+        for names in _RIVALS:
+            stack |= {name: [] for name in names} if layer.keys() & names else {}
+        stack |= layer
     return stack
 
 

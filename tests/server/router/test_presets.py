@@ -40,6 +40,20 @@ def test_the_command_line_beats_a_section_which_beats_all():
     assert received(found["b"]) == shared | {"context": 100, "stop": ["x"]}
 
 
+@pytest.mark.parametrize(
+    ("earlier", "later", "values"),
+    [
+        ("ctk = q8_0\nctv = q8_0", "--kv-type=q4_0", {"kv_type": "q4_0"}),
+        ("ctk = q8_0\nctv = q8_0", "--cache-type-k=f32", {"cache_type_k": "f32"}),
+        ("cpu-moe = true", "--n-cpu-moe=2", {"n_cpu_moe": 2}),
+        ("cache-ram = 9", "--prefix-cache=5", {"prefix_cache": 5}),
+    ],
+)
+def test_a_later_layer_beats_another_spelling(earlier, later, values):
+    assert received(catalog(f"[*]\n{earlier}", later)["a"]) == values
+    assert received(catalog(f"[*]\n{earlier}\n[a]\n{later}")["a"]) == values
+
+
 def test_a_section_finds_its_adapters_beside_the_file():
     found = catalog("[a]\nlora = near.gguf\n  both.gguf\nlora-scaled = near.gguf:0.5")
     near, both = (str(Path(name).absolute()) for name in ("etc/near.gguf", "both.gguf"))
