@@ -41,7 +41,7 @@ def test_text_is_tokenized_and_no_texts_give_no_rows(model):
 def test_refusals(model, tmp_path):
     with pytest.raises(InputError, match="a list of texts"):
         model.embed("one")
-    with pytest.raises(InputError, match="empty"):
+    with pytest.raises(InputError, match=r"texts\[1\]: The prompt is empty"):
         model.embed([[1], []])
     with pytest.raises(ContextError, match=r"texts\[1\] is longer than the context of 4 tokens"):
         embedded(tmp_path, ["a", "a b c d e f"], context=4)

@@ -182,8 +182,11 @@ def test_a_long_text_is_split_and_each_token_is_scored_once():
 
 def test_a_long_conversation_is_refused_with_the_cure():
     lines = [PAIRS[0], {"messages": TALK}]
-    with pytest.raises(ContextError, match=r"data\[1\]: It has 46 tokens.*set context to 46"):
+    with pytest.raises(
+        ContextError, match=r"data\[1\]: It has 46 tokens.*set context to 46"
+    ) as caught:
         dataset(lines, context=30)
+    assert (caught.value.tokens, caught.value.context) == (46, 30)
     with pytest.raises(ContextError, match=r"data\[1\]: It runs 45 tokens.*micro_batch is 44"):
         dataset(lines, micro_batch=44)
     with pytest.raises(ContextError, match=r"data\[0\]: .* about 1,000,0\d\d tokens"):

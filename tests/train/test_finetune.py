@@ -226,6 +226,13 @@ def test_a_damaged_or_newer_checkpoint(model, stopped, no_device, change, cause)
             train(model, stopped, resume=resume)
 
 
+@pytest.mark.parametrize("loss", [float("nan"), float("inf"), 10**400], ids=["nan", "inf", "huge"])
+def test_a_log_that_cannot_be_drawn_is_damage(out, loss):
+    write_snapshot(out, Snapshot({}, datetime.now(), 1, [Step(1, loss, 1.0, 1.0, 1, None)], {}))
+    with pytest.raises(InputError, match="damaged"):
+        read_snapshot(out)
+
+
 def test_the_longest_runs_log_fits_its_checkpoint(out):
     longest = 1.2345678901234567e-15
     step = Step(MAX_STEPS, longest, longest, longest, 1 << 40, longest)

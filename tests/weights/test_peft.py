@@ -114,7 +114,7 @@ def test_an_adapter_for_each_expert(tmp_path):
         {"peft_type": "IA3"},
         {"init_lora_weights": "pissa_niter_4"},
         {"lora_alpha": "many"},
-        {"alpha_pattern": {"(": 2}},
+        *({"alpha_pattern": {x: 2}} for x in ("(", "a{4294967296}", "(" * 5000 + ")" * 5000)),
     ],
     ids=lambda change: next(iter(change)),
 )

@@ -123,7 +123,7 @@ class Model:
             raise InputError("generate_batch takes a list of prompts; for one, use generate.")
         parsed, requests = self._intake.options(options), []
         for index, prompt in enumerate(prompts):
-            with _naming(f"prompts[{index}]"):
+            with _naming(f"prompts[{index}]"):  # Not the request: its faults are the options'.
                 ids = self._intake.encoded(prompt)
             requests.append(self._intake.request(ids, parsed))
         return self._engine.complete(requests)
@@ -183,7 +183,8 @@ class Model:
             if stretches_of(text):
                 raise InputError(f"texts[{index}] carries a picture, and embed takes only text.")
             try:
-                encoded.append(self._intake.encoded(text))
+                with _naming(f"texts[{index}]"):
+                    encoded.append(self._intake.encoded(text))
             except ContextError as error:
                 raise ContextError(
                     f"texts[{index}] is longer than the context of {engine.context:,} tokens. "
@@ -191,8 +192,6 @@ class Model:
                     error.tokens,
                     error.context,
                 ) from None
-            except InputError as error:
-                raise InputError(f"texts[{index}]: {error}") from None
         pool = pooling(metadata, engine.causal)
 
         def checked(rows: Array) -> Array:

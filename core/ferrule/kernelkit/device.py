@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -112,6 +111,8 @@ def _check_names(tuned: Mapping[str, Rule]) -> None:
         if name in STRUCTURAL:
             raise BackendError(f"There is a rule for {name}, which only kernelkit can lower.")
         if name not in OPS:
+            import difflib
+
             hint = "".join(f" Did you mean {x}?" for x in difflib.get_close_matches(name, OPS, 1))
             raise BackendError(f"There is a rule for {name!r}, which is no op.{hint}")
 

@@ -122,7 +122,9 @@ class _Encoder:
         if (length := len(turn.prompt) + len(turn.reply)) > self._context:
             raise ContextError(
                 f"It has {length:,} tokens, and context is {self._context:,}. A conversation is "
-                f"never cut: shorten it, or set context to {length} or more."
+                f"never cut: shorten it, or set context to {length} or more.",
+                length,
+                self._context,
             )
         self._check_micro_batch(length, "shorten the examples")
         return turn
@@ -131,7 +133,9 @@ class _Encoder:
         if (most := self._options.micro_batch) and length - 1 > most:
             raise ContextError(
                 f"It runs {length - 1:,} tokens at once, and micro_batch is {most:,}. Raise that, "
-                f"leave it out, or {cure} to {most + 1} tokens or fewer."
+                f"leave it out, or {cure} to {most + 1} tokens or fewer.",
+                length - 1,
+                most,
             )
 
 

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ferrule.errors import ContextError, InputError
+from ferrule.errors import InputError
 from ferrule.text.documents import MAX_DEPTH, json_copy
 from ferrule.text.messages import plain_messages
 from ferrule.text.tokenizer import check_text
@@ -58,8 +58,8 @@ def located(where: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        kind = ContextError if isinstance(error, ContextError) else InputError
-        raise kind(f"{where}: {error}") from None
+        error.args = (f"{where}: {error}",)
+        raise
 
 
 def read_records(data: Path | Iterable[object]) -> list[Record]:

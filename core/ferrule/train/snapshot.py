@@ -105,5 +105,6 @@ def _parsed(run: object, state: Mapping[str, Weight]) -> Snapshot:
 def _step(number: int, row: Any) -> Step:
     match row:
         case [step, Real(), Real(), Real(), int(), Real() | None] if step == number:
-            return Step(*row)
+            if all(abs(x or 0) < 1e100 for x in row):  # A run stops at what is not finite.
+                return Step(*row)
     raise ValueError(f"step {number} is malformed")

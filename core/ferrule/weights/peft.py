@@ -116,7 +116,7 @@ def _alphas(config: Settings, keys: Collection[str]) -> dict[str, float]:
 def _matching(pattern: str, keys: Collection[str], config: Settings) -> list[str]:
     try:
         return list(filter(re.compile(rf"(?:.*\.)?(?:{pattern})").fullmatch, keys))
-    except re.error:
+    except (re.error, OverflowError, RecursionError):
         raise config.invalid("alpha_pattern", "a map from regular expressions") from None
 
 
