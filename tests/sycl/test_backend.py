@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from ferrule import BackendError
-from ferrule_sycl import adapters, api, backend
+from ferrule_sycl import adapters, api, system
 from ferrule_sycl.backend import SyclBackend
 from ferrule_sycl.limits import Limits
 from tests.kernelkit.gpu_checks import opened
@@ -125,8 +125,8 @@ def test_the_devices_command_gives_the_cause_and_the_cure(obstacle, cause):
 
 
 def test_only_an_intel_gpu_is_worth_asking_for(tmp_path, monkeypatch):
-    monkeypatch.setattr(backend, "_DRM", tmp_path)
-    monkeypatch.setattr(backend, "_WSL", tmp_path / "dxg")
+    monkeypatch.setattr(system, "_DRM", tmp_path)
+    monkeypatch.setattr(system, "_WSL", tmp_path / "dxg")
     (vendor := tmp_path / "renderD128/device/vendor").parent.mkdir(parents=True)
     for number, worth in (("0x8086", True), ("0x1002", False)):
         vendor.write_text(f"{number}\n", encoding="ascii")

@@ -1,10 +1,14 @@
-"""What the operating system says of where this process runs."""
+"""Calls to Linux: where this process runs, and giving up its core."""
 
 from __future__ import annotations
 
+import ctypes
 import os
 import platform
 from typing import NamedTuple
+
+yield_core = ctypes.CDLL(None).sched_yield
+"""Unlike `os.sched_yield` in Python 3.11, it lets go of the GIL."""
 
 
 class Seat(NamedTuple):

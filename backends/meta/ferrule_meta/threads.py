@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import time
 from collections.abc import Sequence
 from queue import SimpleQueue
@@ -12,11 +11,10 @@ from ferrule.ir import DType
 from ferrule.plugin import Host
 from ferrule_meta.crew import Crew, Worker
 from ferrule_meta.member import Member, Order
+from ferrule_meta.system import yield_core
 
 _POLL_SECONDS = 1e-3
 """A core that has gone to sleep is slow to start again."""
-_yield = ctypes.CDLL(None).sched_yield
-"""Unlike `os.sched_yield` in Python 3.11, it lets go of the GIL."""
 
 
 def local_crew(host: Host, size: int) -> tuple[Crew, list[Member]]:
@@ -42,7 +40,7 @@ class _Link:
             if len(self._inboxes) == 2:  # More would keep the GIL from the one that they wait for.
                 until = time.monotonic() + _POLL_SECONDS
                 while self._inbox.empty() and time.monotonic() < until:
-                    _yield()
+                    yield_core()
             came, part = self._inbox.get()
             self._early[came] = part
         return self._early.pop(tag)

@@ -4,13 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 from ferrule.plugin import Device, DeviceInfo, DeviceOptions
 from ferrule_sycl.limits import Limits
-
-_INTEL = "0x8086"
-_DRM, _WSL = Path("/sys/class/drm"), Path("/dev/dxg")
+from ferrule_sycl.system import may_have_intel_gpu
 
 
 @dataclass(frozen=True)
@@ -22,12 +19,8 @@ class SyclBackend:
     api_version = 1
 
     def worth_asking(self) -> bool:
-        """Whether there may be an Intel GPU. Loading the runtime takes a good part of a second."""
-        try:
-            vendors = _DRM.glob("renderD*/device/vendor")
-            return _WSL.exists() or any(_INTEL in x.read_text(encoding="ascii") for x in vendors)
-        except OSError:
-            return True
+        """Loading the runtime takes a good part of a second."""
+        return may_have_intel_gpu()
 
     def devices(self) -> list[DeviceInfo]:
         from ferrule_sycl.adapters import adapters

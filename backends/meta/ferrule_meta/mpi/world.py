@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn
 
 from ferrule.plugin import BackendError, InputError
+from ferrule_meta.system import yield_core
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -45,7 +46,7 @@ class World:
         waited, last = 0.0, time.monotonic()
         while not done():
             if waited < _SPIN_SECONDS:
-                os.sched_yield()
+                yield_core()
             else:
                 time.sleep(min(waited / 100, _LONGEST_NAP))
             now = time.monotonic()
