@@ -1,6 +1,8 @@
 import dataclasses
 import json
 import math
+import re
+from pathlib import Path
 
 import pytest
 
@@ -25,6 +27,9 @@ def test_rates_leave_the_warm_up_out(ferrule, model, monkeypatch):
     report = json.loads(ferrule("bench", model, "-p", 40, "-n", 8, "-r", 3, "--json").out)
     assert [prompt for prompt, _ in runs[:4]] == [40] * 4
     assert runs[4:] == [(1, 9)] * 4
+    page = (Path(__file__).parents[2] / "docs/cli.md").read_text(encoding="utf-8")
+    listed = re.findall(r"`([a-z][\w]+)`", page.split("## bench")[1].split("\n## ")[0])
+    assert {*report, *report["decode"]} == {*listed} - {"null"}
     assert report["prefill"] == {"tokens": 40, "median": 20, "min": 10, "max": 40}
     assert report["decode"] == {"tokens": 8, "median": 4, "min": 2, "max": 8}
     with runtime.load(model) as loaded:

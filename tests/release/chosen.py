@@ -7,7 +7,8 @@ CHOSEN = {
     "ir.Graph": "() constants dims inputs nodes outputs readers rewrite states updates",
     "ir.Node": "attrs inputs op outputs over serial types",
     "ir.Op": "apply decompose matrices name updates ways",
-    "ir.Tensor": "dtype origin pool reshape shape type width",
+    "ir.Tensor": "dtype origin pool reshape shape type width __add__ __sub__ __mul__ __truediv__ "
+    "__radd__ __rsub__ __rmul__ __rtruediv__ __neg__",
     "ir.TensorType": "bounds dim dtype nbytes resolve shape",
     "ir.Way": "inputs output",
     "ir.Weight": "data dtype evict name nbytes part shape values",
@@ -34,7 +35,7 @@ CHOSEN = {
     "nn.Rotation": "__call__",
     "nn.Settings": "at choice count counts flag metadata number pattern",
     "nn.Stack": "()",
-    "nn.Weights": "__getitem__ bias has ignore require split tensor weight",
+    "nn.Weights": "__bool__ __getattr__ __getitem__ bias has ignore require split tensor weight",
     "models.Sizes": "head_dim heads kv_heads layers read width",
     "weights.Settings": "count flag get invalid real section unsupported",
     **{f"weights.{name}": "()" for name in ("Either", "Ignored", "Linear", "Parameter", "Under")},
@@ -42,5 +43,10 @@ CHOSEN = {
     "weights.Table": "()",
 }
 
-PRIVATE = {("Layout", "quantization"), ("Layout", "tower"), ("serve", "--until-stdin-closes")}
-"""Arguments and flags."""
+PRIVATE = {
+    ("Layout", "quantization"),
+    ("Layout", "tower"),
+    ("serve", "--until-stdin-closes"),
+    ("GET", "/page/{name}"),
+}
+"""Arguments, flags and routes."""

@@ -18,9 +18,14 @@ from ferrule import runtime, train
 from ferrule.engine import projectors
 from tests.engine.dots import Dots, write_dots
 from tests.models.tiny import write_llama
+from tests.models.vision_oracles import seen
 
 STORED = Path(__file__).with_name("stored")
 MODEL, ADAPTER, PROJECTOR = (STORED / f"{name}.gguf" for name in ("model", "adapter-1", "mmproj"))
+"""`PROJECTOR` is of a type that only the tests know. It is there for a state with a picture."""
+SEEING, EYES = STORED / "smolvlm.gguf", STORED / "mmproj-smolvlm.gguf"
+SEEN = STORED / "smolvlm.npz"
+"""What transformers gave for their source: `ids`, and the last few `logits`."""
 DATA = [{"prompt": "One?", "response": "Two."}, {"text": "Three, four and five."}]
 RUN = {"rank": 2, "targets": ["attn_q"], "batch_size": 1, "lr": 0.01, "threads": 1}
 OPTIMIZERS = "adamw", "adamw_f16", "adamw_q8_0", "adamw_q6_k", "adamw_iq4_nl", "sgd"
@@ -58,11 +63,19 @@ def finetune(out, optimizer, steps=STEPS, **options):
     )
 
 
+def convert(*arguments):
+    subprocess.run([sys.executable, "-m", "ferrule", "convert", *arguments], check=True)
+
+
 def write_missing(scratch):
     if not MODEL.exists():
-        source = write_llama(scratch / "source.gguf", layers=1, width=32)
-        command = [sys.executable, "-m", "ferrule", "convert", source, MODEL, "--type", "q8_0"]
-        subprocess.run(command, check=True)
+        convert(write_llama(scratch / "source.gguf", layers=1, width=32), MODEL, "--type", "q8_0")
+    if not EYES.exists():
+        case = seen("smolvlm")
+        convert(case.source, SEEING, "--type", "f16")
+        convert(case.source, EYES, "--type", "f16", "--mmproj")
+        pictures = [x["image"] for turn in case.messages for x in turn["content"] if "image" in x]
+        np.savez_compressed(SEEN, *pictures, ids=case.ids, logits=case.logits[-4:])
     if not PROJECTOR.exists():
         write_dots(PROJECTOR, 32)
     for optimizer in OPTIMIZERS:

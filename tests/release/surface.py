@@ -28,7 +28,7 @@ _BLOCK = re.compile(r"(?ms)^### ([^\n]*)\n\n```text\n(.*?)```\n")
 _MODULES = "runtime", "train", "ir", "plugin", "kernelkit", "conformance", "nn", "layouts"
 _GIVEN_OUT = "ferrule.engine", "ferrule.scheduler", "ferrule.text", "ferrule.train"
 """The constructors of their classes are private."""
-_SPECIAL = "__call__", "__enter__", "__exit__", "__getitem__", "__next__"
+_SPECIAL = "__call__", "__enter__", "__exit__", "__getitem__", "__iter__", "__next__"
 _OPTIONS = {
     "load": LoadOptions,
     "compile": CompileOptions,
@@ -62,7 +62,8 @@ def members(kind):
 def class_entry(name, kind):
     made, found = False, members(kind)
     if (chosen := CHOSEN.get(f"{kind.__module__.split('.')[1]}.{name}")) is not None:
-        made, found = "()" in chosen, found & set(chosen.split())
+        special = {x for x in chosen.split() if x.startswith("__") and x in vars(kind)}
+        made, found = "()" in chosen, (found | special) & set(chosen.split())
     elif not (issubclass(kind, Exception) or getattr(kind, "_is_protocol", False)):
         made = not kind.__module__.startswith(_GIVEN_OUT)
     yield call(name, kind) if made else name
@@ -85,14 +86,17 @@ def entries(module):
 
 def flags(command):
     names = {name for each in command.params for name in each.opts + each.secondary_opts}
-    return sorted(x for x in names if x.startswith("-") and (command.name, x) not in PRIVATE)
+    places = [x.metavar or x.name for x in command.params if x.param_type_name == "argument"]
+    named = sorted(x for x in names if x.startswith("-") and (command.name, x) not in PRIVATE)
+    return [",".join(places), *named] if places else named
 
 
 def served():
     catalog = endpoints.routes({}, most=0, autoload=False)
     spoken = speech.routes(mock.Mock(voices=()), "", [])
     for router in routes.router, spoken, catalog, api.routes([], []), page.routes({}):
-        yield from (f"{method}:{x.path}" for x in router.routes for method in x.methods)
+        pairs = ((method, x.path) for x in router.routes for method in x.methods)
+        yield from (":".join(pair) for pair in pairs if pair not in PRIVATE)
 
 
 def fields(kind):

@@ -8,6 +8,7 @@ import pytest
 
 from ferrule import runtime
 from tests.models.tiny import random_ids, write_llama
+from tests.models.vision_oracles import user
 from tests.release import samples
 from tests.release.samples import ADAPTER, MODEL, STATES, STORED, answer, finetune, loaded
 
@@ -27,6 +28,20 @@ def test_a_converted_model_and_its_adapter_give_the_logits_of_their_sum(tmp_path
         errors = [np.abs(model.logits(IDS, lora=[x]) - expected).max() for x in (1, 0)]
         assert model.tokenize("é<s>") == oracle.tokenize("é<s>")
     assert errors[0] < 0.1 * expected.std() < errors[1] / 3
+
+
+def test_a_converted_projector_gives_the_logits_of_its_source():
+    with (
+        np.load(samples.SEEN) as seen,
+        runtime.load(samples.SEEING, "cpu", mmproj=samples.EYES) as model,
+    ):
+        reply = {"role": "assistant", "content": "Dots."}
+        messages = [user(seen["arr_0"], "What?"), reply, user("And\0", seen["arr_1"], "\nthis?")]
+        prompt = model.chat(messages, max_tokens=0).prompt
+        assert prompt == seen["ids"].tolist()
+        assert (
+            np.abs(model.logits(prompt)[-4:] - seen["logits"]).max() < 0.01 * seen["logits"].std()
+        )
 
 
 @pytest.mark.parametrize("name", STATES)

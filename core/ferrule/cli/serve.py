@@ -69,7 +69,9 @@ def serve(
     if not routing:
         devices_of(load)
     if missing := [name for name in _EXTRA if not importlib.util.find_spec(name)]:
-        raise FerruleError(f"The server needs {missing[0]}. Install ferrule[serve].")
+        raise FerruleError(
+            f'The server needs {missing[0]}. In the checkout, run: pip install ".[serve]".'
+        )
     from ferrule.engine.speech.model import SpeechModel
     from ferrule.server import app, fetching, page, routes, speech
     from ferrule.server.gate import Access
