@@ -1,5 +1,8 @@
 """The errors that a user can cause. Each message says what is wrong, where, and what to do."""
 
+import contextlib
+from collections.abc import Iterator
+
 
 class FerruleError(Exception):
     """The base of every error that a user can cause."""
@@ -37,3 +40,13 @@ class OutOfMemoryError(BackendError):
 
 class DeviceLostError(BackendError):
     """A device has stopped working, and all that it held is gone."""
+
+
+@contextlib.contextmanager
+def located(where: str) -> Iterator[None]:
+    """Says which of many inputs an error is about. The error keeps its class and its fields."""
+    try:
+        yield
+    except InputError as error:
+        error.args = (f"{where}: {error}",)
+        raise

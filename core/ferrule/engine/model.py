@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, Unpack, overload
 
@@ -21,7 +20,7 @@ from ferrule.engine.pooling import pooling, unit
 from ferrule.engine.request import Request
 from ferrule.engine.results import Piece, Result
 from ferrule.engine.stream import Stream
-from ferrule.errors import ContextError, InputError, ModelError
+from ferrule.errors import ContextError, InputError, ModelError, located
 from ferrule.ir import Array
 from ferrule.media.sound import Sound, SoundSource
 from ferrule.scheduler import Placement
@@ -123,7 +122,7 @@ class Model:
             raise InputError("generate_batch takes a list of prompts; for one, use generate.")
         parsed, requests = self._intake.options(options), []
         for index, prompt in enumerate(prompts):
-            with _naming(f"prompts[{index}]"):  # Not the request: its faults are the options'.
+            with located(f"prompts[{index}]"):  # Not the request: its faults are the options'.
                 ids = self._intake.encoded(prompt)
             requests.append(self._intake.request(ids, parsed))
         return self._engine.complete(requests)
@@ -183,7 +182,7 @@ class Model:
             if stretches_of(text):
                 raise InputError(f"texts[{index}] carries a picture, and embed takes only text.")
             try:
-                with _naming(f"texts[{index}]"):
+                with located(f"texts[{index}]"):
                     encoded.append(self._intake.encoded(text))
             except ContextError as error:
                 raise ContextError(
@@ -254,12 +253,3 @@ class Model:
         if stream:
             return Stream(self._engine.stream(request), request.cancel)
         return self._engine.complete([request])[0]
-
-
-@contextlib.contextmanager
-def _naming(item: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        error.args = (f"{item}: {error}",)
-        raise

@@ -109,11 +109,9 @@ def _with_whole_calls(message: Message) -> Message:
 def _whole(call: Any) -> Any:
     """A streamed call that was cut short or malformed comes back with every later turn."""
     with contextlib.suppress(TypeError, KeyError):  # These are refused by name, as a huge one is.
+        text = call["function"]["arguments"]
         try:
-            if (
-                isinstance(text := call["function"]["arguments"], str)
-                and len(text) <= MAX_ARGUMENTS
-            ):
+            if isinstance(text, str) and len(text) <= MAX_ARGUMENTS:
                 json_object(text, "arguments", MAX_ARGUMENTS)
         except InputError:
             return call | {"function": call["function"] | {"arguments": {}}}

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ferrule.errors import ContextError, InputError
+from ferrule.errors import ContextError, InputError, located
 from ferrule.text import Tokenizer
 from ferrule.train.example import Example
 from ferrule.train.options import TrainingOptions
-from ferrule.train.records import Conversation, Record, located
+from ferrule.train.records import Conversation, Record
 from ferrule.train.schedule import shuffled
 from ferrule.train.turns import Turn, Turns
 

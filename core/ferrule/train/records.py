@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ferrule.errors import InputError
+from ferrule.errors import InputError, located
 from ferrule.text.documents import MAX_DEPTH, json_copy
 from ferrule.text.messages import plain_messages
 from ferrule.text.tokenizer import check_text
@@ -51,15 +50,6 @@ class Conversation(NamedTuple):
 class Record(NamedTuple):
     where: str
     content: str | Conversation
-
-
-@contextlib.contextmanager
-def located(where: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        error.args = (f"{where}: {error}",)
-        raise
 
 
 def read_records(data: Path | Iterable[object]) -> list[Record]:
