@@ -11,6 +11,8 @@ from pathlib import Path
 
 import nanobind
 
+from ferrule_cpu import tiers
+
 ROOT = Path(__file__).parents[2]
 NATIVE = ROOT / "backends/cpu/native"
 COMPILER = os.environ.get("CXX", "c++")
@@ -42,8 +44,10 @@ def emulated(tier: str) -> Path:
     return _library(tier, "-Og", "-DSIMDE_NO_INLINE", f"-I{_SHIM}", f"-isystem{simde}")
 
 
-def sanitized(sanitizer: str = "address") -> Path:
-    return _library("portable", *_SANITIZERS[sanitizer][1])
+def sanitized(sanitizer: str = "address", tier: str | None = None) -> Path:
+    """By default, the tier that this CPU runs."""
+    tier = tier or tiers.chosen().name
+    return _library(tier, *shipped_flags()[1][tier], *_SANITIZERS[sanitizer][1])
 
 
 def sanitized_executor(sanitizer: str) -> Path:
@@ -85,12 +89,13 @@ def arm_guest(tier: str) -> Path:
     return _build(tier, command, [*_kernels(), QEMU / "guest.cpp"])
 
 
-def assert_kernels_pass(library: Path, **environment: str) -> None:
+def assert_kernels_pass(library: Path, executor: Path | None = None, **environment: str) -> None:
     """Runs all the tests of kernels on a library, in a process of their own."""
     names = "kernels", "matmul", "attention", "experts", "recurrent", "encoders"
     files = [f"tests/cpu/test_{name}.py" for name in names]
+    start = ["tests.release.sanitized", executor, library] if executor else []
     run = subprocess.run(
-        [sys.executable, "-m", "pytest", "-xq", "--capture=sys", *files],
+        [sys.executable, "-m", *start, "pytest", "-xq", "--capture=sys", *files],
         cwd=ROOT,
         env={**os.environ, "FERRULE_TEST_KERNELS": str(library), **environment},
         capture_output=True,

@@ -6,9 +6,10 @@ from tests.cpu import builds
 
 
 @pytest.mark.slow
-def test_kernels_under_address_and_undefined_behaviour_sanitizers():
-    """Tensors lie in mapped memory, so this guards the stack, the heap and arithmetic."""
-    builds.assert_kernels_pass(builds.sanitized(), **builds.sanitizer_environment())
+@pytest.mark.parametrize("tier", ["portable", pytest.param(None, id="chosen")])
+def test_kernels_under_address_and_undefined_behaviour_sanitizers(tier):
+    built = builds.sanitized(tier=tier), builds.sanitized_executor("address")
+    builds.assert_kernels_pass(*built, **builds.sanitizer_environment())
 
 
 @pytest.mark.slow

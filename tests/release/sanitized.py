@@ -1,6 +1,7 @@
-"""The mutations on other builds of the native code.
+"""The mutations, or tests, on other builds of the native code.
 
 python -m tests.release.sanitized EXECUTOR KERNELS KIND COUNT
+python -m tests.release.sanitized EXECUTOR KERNELS pytest ARGUMENT...
 """
 
 import importlib.machinery
@@ -9,6 +10,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 
 def use(executor, kernels):
@@ -28,6 +30,8 @@ def use(executor, kernels):
 
 if __name__ == "__main__":
     use(*sys.argv[1:3])
+    if sys.argv[3] == "pytest":
+        sys.exit(pytest.main(sys.argv[4:]))
 
     from tests.release import mutations
 

@@ -62,12 +62,13 @@ void Pool::close() {
 
 uint8_t* Pool::scratch(size_t bytes) {
   if (bytes > scratch_bytes_) {
-    bytes = std::bit_ceil(bytes);
-    uint8_t* grown = os::map(bytes);
+    const size_t room = std::bit_ceil(bytes);
+    uint8_t* grown = os::map(room);
     os::unmap(scratch_, scratch_bytes_);
     scratch_ = grown;
-    scratch_bytes_ = bytes;
+    scratch_bytes_ = room;
   }
+  os::guard(scratch_, bytes, scratch_bytes_);
   return scratch_;
 }
 

@@ -12,6 +12,10 @@
 #include <stdexcept>
 #include <string>
 
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
+
 namespace ferrule::os {
 
 inline int64_t process_id() { return getpid(); }
@@ -30,7 +34,17 @@ inline uint8_t* map(size_t bytes) {
   return static_cast<uint8_t*>(pages);
 }
 
+// Tells the address sanitizer, which knows nothing of mappings, how much of one is in use.
+inline void guard([[maybe_unused]] uint8_t* pages, [[maybe_unused]] size_t used,
+                  [[maybe_unused]] size_t bytes) {
+#ifdef __SANITIZE_ADDRESS__
+  ASAN_UNPOISON_MEMORY_REGION(pages, used);
+  ASAN_POISON_MEMORY_REGION(pages + used, bytes - used);
+#endif
+}
+
 inline void unmap(uint8_t* pages, size_t bytes) {
+  guard(pages, bytes, bytes);
   if (pages) munmap(pages, bytes);
 }
 
