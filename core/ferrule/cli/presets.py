@@ -12,7 +12,7 @@ from ferrule.cli import flags, serve_flags
 from ferrule.cli.loading import options_of
 from ferrule.cli.terminal import note
 from ferrule.engine.options import GenerationOptions
-from ferrule.errors import InputError
+from ferrule.errors import InputError, located
 from ferrule.server.fetching import parse_hosts
 from ferrule.server.router import Entry, find_models, projector_beside
 from ferrule.weights.mapping import expand_path
@@ -221,10 +221,8 @@ def _bare(line: str) -> str:
 
 
 def _located_adapter(text: str, beside: Path, where: str) -> str:
-    try:
+    with located(where):
         path, scale = flags.scaled_adapter(text)
-    except InputError as error:
-        raise InputError(f"{where}: {error}") from None
     return f"{_located(path, beside, where, hub=False)}:{scale}"
 
 
