@@ -98,6 +98,21 @@ def test_a_failed_write_leaves_nothing(folder, cache, monkeypatch, fault, raised
     assert load(folder).file_type == "Q8_0"
 
 
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf, 1e7])
+@pytest.mark.parametrize("place", [(0, 0), (31, 63)])
+def test_a_value_that_q8_0_cannot_hold_is_refused_by_its_tensor(tmp_path, cache, value, place):
+    tensors = llama_tensors()
+    matrix = tensors["model.layers.1.self_attn.o_proj.weight"]
+    matrix[place] = value
+    with pytest.raises(ModelError, match=r"blk\.1\.attn_output\.weight: it holds NaN"):
+        load(write_folder(tmp_path / "model", tensors))
+    assert [path.suffix for path in cache.iterdir()] == [".lock"]
+
+    matrix[place] = 8e6
+    values = load(write_folder(tmp_path / "model", tensors)).tensors["blk.1.attn_output.weight"]
+    assert values.values()[place] == pytest.approx(8e6, rel=1e-3)
+
+
 def test_a_disk_without_room_is_refused_at_the_start(folder, monkeypatch):
     nearly_full = shutil.disk_usage(folder)._replace(free=1000)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: nearly_full)
